@@ -5,8 +5,8 @@
 
 #include <csignal>
 
-#include "agent/report.h"
-#include "agent/stop.h"
+#include "agent/lifecycle/stop.h"
+#include "agent/serve/report.h"
 #include "base/files.h"
 #include "base/log.h"
 

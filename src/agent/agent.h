@@ -5,11 +5,11 @@
 // own, and an agent that starts after a crash does nothing special.
 #pragma once
 
-#include "agent/admission.h"
+#include "agent/admit/admission.h"
 #include "agent/configurator.h"
-#include "agent/history.h"
-#include "agent/stop.h"
-#include "agent/survey.h"
+#include "agent/lifecycle/history.h"
+#include "agent/lifecycle/stop.h"
+#include "agent/observe/survey.h"
 
 namespace gpuslice {
 

@@ -10,12 +10,12 @@
 #include <cstring>
 
 #include "agent/agent.h"
-#include "agent/probe.h"
+#include "agent/observe/probe.h"
 #include "base/files.h"
 #include "base/text.h"
-#include "cli/parser.h"
 #include "client/client.h"
 #include "protocol/json.h"
+#include "ui/parser.h"
 
 namespace gpuslice {
 namespace {

@@ -1,7 +1,7 @@
 // Each adds one subcommand of `gpuslice`.
 #pragma once
 
-#include "cli/parser.h"
+#include "ui/parser.h"
 
 namespace gpuslice::cli {
 

@@ -2,9 +2,9 @@
 
 #include "base/text.h"
 #include "cli/commands.h"
-#include "cli/table.h"
 #include "client/client.h"
 #include "protocol/json.h"
+#include "ui/table.h"
 
 namespace gpuslice::cli {
 namespace {

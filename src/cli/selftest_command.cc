@@ -5,13 +5,13 @@
 
 #include "base/text.h"
 #include "cli/commands.h"
-#include "cli/terminal.h"
 #include "client/client.h"
 #include "client/job.h"
 #include "client/visibility.h"
+#include "policy/selection.h"
 #include "selftest/checks.h"
 #include "selftest/load.h"
-#include "slices/selection.h"
+#include "ui/terminal.h"
 
 namespace gpuslice::cli {
 namespace {

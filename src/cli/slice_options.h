@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cli/parser.h"
 #include "slices/request.h"
+#include "ui/parser.h"
 
 namespace gpuslice::cli {
 

@@ -1,9 +1,9 @@
 #include <csignal>
 
 #include "base/files.h"
-#include "cli/parser.h"
-#include "kubernetes/keeper.h"
-#include "kubernetes/plugin.h"
+#include "kubernetes/keeper/keeper.h"
+#include "kubernetes/plugin/plugin.h"
+#include "ui/parser.h"
 
 int main(int argc, char** argv) {
   using namespace gpuslice;

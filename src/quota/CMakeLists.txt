@@ -3,7 +3,7 @@
 # All of it but the dlsym entry, so that tests can also link it into a program.
 add_library(quota_core OBJECT
   ../ledger/account.cc ../ledger/layout.cc ../ledger/pulse.cc ../ledger/view.cc
-  allocations.cc environment.cc gpu.cc hami.cc identity.cc job.cc log.cc mps.cc real.cc source.cc
+  allocations.cc environment.cc gpu.cc hami.cc identity.cc process.cc log.cc mps.cc real.cc source.cc
   start.cc
   hooks/arrays.cc hooks/code.cc hooks/contexts.cc hooks/graphs.cc hooks/launches.cc hooks/lookup.cc
   hooks/memory.cc hooks/nvml.cc hooks/pools.cc hooks/virtual_memory.cc)

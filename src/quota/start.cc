@@ -5,9 +5,9 @@
 #include <cstdio>
 #include <cstring>
 
-#include "quota/job.h"
 #include "quota/log.h"
 #include "quota/pace/pacer.h"
+#include "quota/process.h"
 
 namespace gpuslice::quota {
 namespace {

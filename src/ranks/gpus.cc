@@ -9,7 +9,7 @@
 #include "base/text.h"
 #include "client/visibility.h"
 #include "mps/site.h"
-#include "slices/selection.h"
+#include "policy/selection.h"
 
 namespace gpuslice::ranks {
 namespace {

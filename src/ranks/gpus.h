@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/environment.h"
-#include "slices/room.h"
+#include "policy/gpu_state.h"
 
 namespace gpuslice::ranks {
 

@@ -2,8 +2,8 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "slurm/hostlist.h"
 #include "slurm/scontrol.h"
+#include "slurm_conf/hostlist.h"
 
 namespace gpuslice::slurm {
 namespace {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "slices/request.h"
-#include "slurm/node.h"
 #include "slurm/steps.h"
+#include "slurm_conf/node.h"
 
 namespace gpuslice::slurm {
 

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "client/client.h"
-#include "slurm/node.h"
 #include "slurm/steps.h"
+#include "slurm_conf/node.h"
 
 namespace gpuslice::slurm {
 

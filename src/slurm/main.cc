@@ -1,7 +1,7 @@
 #include "base/environment.h"
 #include "base/error.h"
-#include "cli/parser.h"
 #include "slurm/hooks.h"
+#include "ui/parser.h"
 
 namespace gpuslice::slurm {
 namespace {

@@ -7,8 +7,8 @@
 #include "base/process.h"
 #include "base/spawn.h"
 #include "base/text.h"
-#include "slurm/hostlist.h"
-#include "slurm/node.h"
+#include "slurm_conf/hostlist.h"
+#include "slurm_conf/node.h"
 
 namespace gpuslice::slurm {
 namespace {

@@ -24,7 +24,7 @@ from support import ROOT, wait_until
 def _messages() -> dict[str, Any]:
     with tempfile.NamedTemporaryFile() as output:
         command = ["protoc", f"-o{output.name}", "device_plugin.proto", "pod_resources.proto"]
-        subprocess.run(command, cwd=ROOT / "src/kubernetes", check=True)
+        subprocess.run(command, cwd=ROOT / "src/kubernetes/plugin", check=True)
         files = descriptor_pb2.FileDescriptorSet.FromString(output.read()).file
     return {name.split(".")[-1]: kind for name, kind in message_factory.GetMessages(files).items()}
 

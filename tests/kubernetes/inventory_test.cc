@@ -1,11 +1,11 @@
-#include "kubernetes/inventory.h"
+#include "kubernetes/plugin/inventory.h"
 
 #include <gtest/gtest.h>
 
 #include <random>
 
 #include "config/config.h"
-#include "slices/placement.h"
+#include "policy/placement.h"
 
 namespace gpuslice::kubernetes {
 namespace {

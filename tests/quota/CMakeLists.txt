@@ -1,8 +1,8 @@
 add_unit_test(ledger_test SOURCES ledger_test.cc LIBRARIES gpuslice_ledger quota_core)
 add_unit_test(quota_parts_test SOURCES parts_test.cc LIBRARIES quota_core)
 
-add_executable(quota-keeper keeper.cc)
-target_link_libraries(quota-keeper PRIVATE gpuslice_ledger static_runtime)
+add_executable(quota-agent-side agent_side.cc)
+target_link_libraries(quota-agent-side PRIVATE gpuslice_ledger static_runtime)
 
 add_executable(quota-lookup-probe lookup_probe.c)
 add_executable(quota-dlsym-probe dlsym_probe.c)

@@ -40,24 +40,24 @@ class Slice(Limited):
         self._mode = ("overlap" if pipes else "isolated", pipes, processes)
         self._write("create", memory, compute)
 
-    def _keeper(self, command, *words):
-        program = BUILD / "tests/quota-keeper"
+    def _as_agent(self, command, *words):
+        program = BUILD / "tests/quota-agent-side"
         arguments = [program, command, self.ledger, *map(str, words)]
         return subprocess.run(arguments, capture_output=True, text=True, check=True).stdout
 
     def _write(self, command, memory, compute):
         limits = memory if isinstance(memory, list) else [memory] * len(self.uuids)
         gpus = [(uuid, limit, compute) for uuid, limit in zip(self.uuids, limits)]
-        self._keeper(command, *self._mode, *itertools.chain(*gpus))
+        self._as_agent(command, *self._mode, *itertools.chain(*gpus))
 
     def update(self, memory, compute=0):
         self._write("update", memory, compute)
 
     def close(self):
-        self._keeper("close")
+        self._as_agent("close")
 
     def usage(self):
-        return ast.literal_eval(self._keeper("read"))
+        return ast.literal_eval(self._as_agent("read"))
 
     def used(self, gpu=0):
         return self.usage()["gpus"][gpu]["memory"]

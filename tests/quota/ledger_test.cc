@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "ledger/account.h"
-#include "ledger/keeper.h"
+#include "ledger/agent_side.h"
 #include "ledger/locks.h"
 
 namespace gpuslice::ledger {

@@ -8,11 +8,11 @@
 #include "base/environment.h"
 #include "base/files.h"
 #include "base/text.h"
-#include "ledger/keeper.h"
+#include "gpu_states.h"
+#include "ledger/agent_side.h"
 #include "ledger/layout.h"
 #include "ledger/locks.h"
 #include "protocol/json.h"
-#include "rooms.h"
 
 namespace gpuslice {
 namespace {

@@ -1,11 +1,11 @@
-#include "slices/placement.h"
+#include "policy/placement.h"
 
 #include <gtest/gtest.h>
 
 #include <random>
 #include <set>
 
-#include "rooms.h"
+#include "gpu_states.h"
 
 namespace gpuslice {
 namespace {

@@ -1,11 +1,11 @@
-#include "slices/queue.h"
+#include "policy/queue.h"
 
 #include <gtest/gtest.h>
 
 #include <random>
 
-#include "rooms.h"
-#include "slices/claims.h"
+#include "gpu_states.h"
+#include "policy/reservations.h"
 
 namespace gpuslice {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "slices/residue.h"
+#include "policy/residue.h"
 
 namespace gpuslice {
 namespace {

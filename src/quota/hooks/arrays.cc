@@ -1,7 +1,7 @@
 // Arrays and mipmaps. Their elements are reserved in advance; the padding that the driver adds is
 // its own secret, and is measured afterwards as overhead.
 
-#include "quota/job.h"
+#include "quota/process.h"
 
 namespace gpuslice::quota {
 namespace {

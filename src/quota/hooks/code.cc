@@ -1,7 +1,7 @@
 // Calls after which the driver holds more or less for its own needs: modules, libraries and limits.
 // None says how much, so each is followed by a measurement.
 
-#include "quota/job.h"
+#include "quota/process.h"
 
 namespace gpuslice::quota {
 namespace {

@@ -1,7 +1,7 @@
 // Starting the driver, and the life of contexts.
 
-#include "quota/job.h"
 #include "quota/pace/pacer.h"
+#include "quota/process.h"
 
 namespace gpuslice::quota {
 namespace {

@@ -1,8 +1,8 @@
 // The frame of a launching hook.
 #pragma once
 
-#include "quota/job.h"
 #include "quota/pace/pacer.h"
+#include "quota/process.h"
 
 namespace gpuslice::quota {
 

@@ -1,7 +1,7 @@
 // Plain, pitched and managed memory; every way to free a pointer; and the size of the GPU.
 
 #include "quota/hooks/pools.h"
-#include "quota/job.h"
+#include "quota/process.h"
 
 namespace gpuslice::quota {
 namespace {

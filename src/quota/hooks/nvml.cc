@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#include "quota/job.h"
+#include "quota/process.h"
 
 namespace gpuslice::quota {
 namespace {

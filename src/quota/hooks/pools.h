@@ -1,7 +1,7 @@
 // What the other hooks need of pools.
 #pragma once
 
-#include "quota/job.h"
+#include "quota/process.h"
 
 namespace gpuslice::quota {
 

@@ -1,7 +1,7 @@
 // Memory from cuMemCreate. It belongs to no context, and lives while it is mapped or has a handle.
 // A handle that was imported is in no table here, so only its exporter is charged.
 
-#include "quota/job.h"
+#include "quota/process.h"
 
 namespace gpuslice::quota {
 

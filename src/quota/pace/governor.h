@@ -15,10 +15,10 @@
 #include "quota/pace/account.h"
 #include "quota/pace/meter.h"
 #include "quota/pace/stalls.h"
-#include "quota/pace/strangers.h"
 #include "quota/pace/turn.h"
 #include "quota/pace/turn_page.h"
 #include "quota/pace/units.h"
+#include "quota/pace/unpaced_programs.h"
 
 namespace gpuslice::quota::pace {
 

@@ -3,10 +3,10 @@
 
 #include <optional>
 
-#include "quota/job.h"
 #include "quota/pace/driver.h"
 #include "quota/pace/governor.h"
 #include "quota/pace/page_file.h"
+#include "quota/process.h"
 
 namespace gpuslice::quota::pace {
 

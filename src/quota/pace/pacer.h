@@ -1,7 +1,7 @@
 // Launch pacing, as the hooks see it. docs/compute.md says how it works.
 #pragma once
 
-#include "quota/job.h"
+#include "quota/process.h"
 
 namespace gpuslice::quota::pace {
 

@@ -1,0 +1,196 @@
+// Taking requests in, and answering them. Which are granted is decided in admission_pass.cc.
+#include "agent/admit/admission.h"
+
+#include "agent/serve/report.h"
+#include "base/files.h"
+#include "base/text.h"
+
+namespace gpuslice {
+namespace {
+
+std::string default_name(const std::string& command, pid_t pid) {
+  const std::vector<std::string> parts = words(command, " '");
+  return fmt::format(
+      "{}-{}", parts.empty() ? "job" : printable(base_name(parts.front()).substr(0, 24)), pid);
+}
+
+}  // namespace
+
+Admission::Admission(EventLoop& loop, Jobs& jobs, MpsPool& mps, const Configurator& config,
+                     bool for_all_users, std::size_t descriptors, EventLoop::Callback wake)
+    : loop_(loop),
+      jobs_(jobs),
+      mps_(mps),
+      config_(config),
+      for_all_users_(for_all_users),
+      descriptors_(descriptors),
+      wake_(std::move(wake)) {}
+
+std::size_t Admission::pending_for(uid_t uid) const {
+  const auto found = pending_by_caller_.find(uid);
+  return found != pending_by_caller_.end() ? found->second : 0;
+}
+
+void Admission::check_limits(uid_t uid) const {
+  // A slice takes three descriptors and a request one. Some are kept for users who have little
+  // queued, and the very last so that `ls` and `stop` work.
+  const bool is_modest = pending_for(uid) < 4;
+  const std::size_t capacity =
+      std::min(kMostQueued + 3 * jobs_.size(), descriptors_ - descriptors_ / 8);
+  const std::size_t headroom = is_modest ? 0 : capacity / 8;
+  if (pending_for(uid) >= kMostQueuedForOneUser ||
+      3 * jobs_.size() + pending_.size() + headroom >= capacity) {
+    throw Error(Code::kUnavailable,
+                fmt::format("the queue is full, with {} requests of which {} are yours",
+                            pending_.size(), pending_for(uid)),
+                "try again later, or use 'gpuslice batch', which queues a few at a time");
+  }
+}
+
+void Admission::submit(const CallerPtr& caller, Request request, bool is_standing) {
+  validate(request);
+  const Peer& peer = caller->peer();
+  if (peer.uid != 0 || !request.lease) check_limits(peer.uid);  // Users must not fail a scheduler.
+  Account owner{peer.uid, peer.gid};
+  const std::optional<Process> leader =
+      request.lease ? request.lease->anchor : Process::find(peer.pid);
+  if (request.lease) {
+    const bool is_entitled =
+        request.lease->uid == peer.uid && (peer.uid == geteuid() || is_standing);
+    if (peer.uid != 0 && !is_entitled) {
+      throw Error(Code::kDenied, "only root may hold a slice on behalf of a job");
+    }
+    owner = {request.lease->uid, request.lease->gid};
+  } else if (!leader) {
+    throw Error(Code::kInvalid,
+                "the agent cannot see this process, so it could not tell when the job ends",
+                "run gpusliced in this PID namespace, or in one above it");
+  }
+  const Ticket ticket = next_ticket_++;
+  const Deadline patience(request.wait.value_or(0ms));
+  pending_.emplace(ticket,
+                   Pending{caller, std::move(request), owner, leader, timestamp_now(), patience});
+  ++pending_by_caller_[peer.uid];
+  caller->on_hang_up([this, ticket] {
+    finish(ticket, protocol::Done{});
+    wake_();
+  });
+  if (join_blocked(ticket)) return;
+  arrivals_.push_back(ticket);
+  wake_();
+}
+
+// Behind a blocked request of its own kind, a newcomer can only wait. That needs no survey, so
+// filling the queue costs no more on a busy machine than on an empty one.
+bool Admission::join_blocked(Ticket ticket) {
+  const Pending& pending = pending_.at(ticket);
+  const Request& request = pending.request;
+  const auto oldest = queue_.oldest_like(pending.owner.uid, request.demand);
+  if (!oldest || !arrivals_.empty() || request.lease || pending.patience.passed()) return false;
+  const Pending& ahead = pending_.at(*oldest);
+  if (!ahead.told || ahead.preparing_since || is_taken(printable(request.name))) return false;
+  if (guarded(ticket, [&] { return enrol(ticket); })) keep_waiting(ticket, ahead.reason);
+  return true;
+}
+
+bool Admission::is_taken(const std::string& name) const {
+  return names_.contains(name) || jobs_.named(name) != nullptr;
+}
+
+void Admission::withdraw_lease(const std::string& key) {
+  std::vector<Ticket> withdrawn;
+  for (const auto& [ticket, pending] : pending_) {
+    if (pending.request.lease && pending.request.key == key) withdrawn.push_back(ticket);
+  }
+  for (const Ticket ticket : withdrawn) {
+    finish(ticket,
+           protocol::Failure{Code::kNotFound, "the lease was released before it was granted"});
+  }
+}
+
+bool Admission::withdraw(const std::string& name, std::optional<uid_t> uid) {
+  const auto found = std::find_if(pending_.begin(), pending_.end(), [&](const auto& entry) {
+    const Pending& pending = entry.second;
+    return pending.enrolled && pending.request.name == name &&
+           uid.value_or(pending.owner.uid) == pending.owner.uid;
+  });
+  if (found == pending_.end()) return false;
+  finish(found->first,
+         protocol::Failure{Code::kUnavailable, "'gpuslice stop' took it out of the queue"});
+  return true;
+}
+
+// Done in a pass, when jobs that have just ended have given up their names. False if it is settled.
+bool Admission::enrol(Ticket ticket) {
+  Pending& pending = pending_.at(ticket);
+  Request& request = pending.request;
+  if (const Job* job = request.lease ? jobs_.keyed(request.key, true)
+                                     : jobs_.led_by(pending.leader.value_or(Process{}))) {
+    if (job->slice().key != request.key) {
+      throw Error(Code::kInvalid, "this process is in a slice already, and slices do not nest");
+    }
+    finish(ticket, protocol::Granted{job->slice()});
+    return false;
+  }
+  if (request.name.empty()) {
+    const std::string stem = request.name =
+        default_name(request.command, pending.caller->peer().pid);
+    for (int i = 2; is_taken(request.name); ++i) request.name = fmt::format("{}-{}", stem, i);
+  }
+  request.name = printable(request.name);
+  request.command = printable(request.command);
+  // A lease may be asked for twice at once. The second finds the first's slice when its turn comes.
+  if (!request.lease && is_taken(request.name)) {
+    const Job* holder = jobs_.named(request.name);
+    const bool is_own = holder != nullptr && holder->slice().uid == pending.owner.uid;
+    throw Error(Code::kExists, fmt::format("the name '{}' is in use", request.name),
+                is_own ? "choose another --name, or end that job with 'gpuslice stop'"
+                       : "choose another --name");
+  }
+  if (!request.lease) names_.insert(request.name);
+  pending.enrolled = true;
+  if (pending.patience.passed()) {
+    unqueued_.insert(ticket);
+  } else {
+    queue_.add(ticket, pending.owner.uid, request.demand);
+    pending.timer = loop_.after(pending.patience.left(), [this, ticket] { on_timeout(ticket); });
+  }
+  return true;
+}
+
+// It gets one last try, outside the queue.
+void Admission::on_timeout(Ticket ticket) {
+  queue_.remove(ticket, false);
+  unqueued_.insert(ticket);
+  wake_();
+}
+
+void Admission::keep_waiting(Ticket ticket, const std::string& reason) {
+  Pending& pending = pending_.at(ticket);
+  pending.reason = reason;
+  pending.preparing_since.reset();
+  pending.awaits_mps_on.clear();
+  if (!std::exchange(pending.told, true)) pending.caller->tell({pending.reason});
+}
+
+void Admission::finish(Ticket ticket, const protocol::Reply& reply) {
+  const auto node = pending_.extract(ticket);
+  if (!node) return;
+  const Pending& pending = node.mapped();
+  queue_.remove(ticket, std::holds_alternative<protocol::Granted>(reply));
+  unqueued_.erase(ticket);
+  if (pending.enrolled && !pending.request.lease) names_.erase(pending.request.name);
+  --pending_by_caller_[pending.caller->peer().uid];
+  pending.caller->reply(reply);
+}
+
+void Admission::report(Status& status) const {
+  status.queued = static_cast<std::int64_t>(queue_.size() + unqueued_.size());
+  for (const auto& [ticket, pending] : pending_) {
+    if (!pending.enrolled || status.queue.size() == Status::kQueueListed) break;
+    status.queue.push_back({pending.request.name, user_name(pending.owner.uid),
+                            describe(pending.request.demand), pending.reason, pending.since});
+  }
+}
+
+}  // namespace gpuslice

@@ -1,0 +1,184 @@
+// What the pool says about itself.
+#include "agent/enforce/mps/pool.h"
+
+namespace gpuslice {
+
+const MpsPool::Group* MpsPool::group_on(const GpuUuid& gpu) const {
+  for (const Group& group : groups_) {
+    if (std::binary_search(group.gpus.begin(), group.gpus.end(), gpu)) return &group;
+  }
+  return nullptr;
+}
+
+MpsPool::Group* MpsPool::group_on(const GpuUuid& gpu) {
+  return const_cast<Group*>(std::as_const(*this).group_on(gpu));
+}
+
+std::vector<Job*> MpsPool::jobs_of(const Group& group) const {
+  std::vector<Job*> clients;
+  for (Job& job : jobs_) {
+    if (job.slice().mode == Mode::kOverlap && job.position_of(group.gpus.front())) {
+      clients.push_back(&job);
+    }
+  }
+  return clients;
+}
+
+// MPS allows 87 bytes for this path, so it has only the start of the first GPU's UUID.
+std::string MpsPool::pipe_directory(std::span<const GpuUuid> sorted_gpus) const {
+  const std::string& uuid = sorted_gpus.front().text;
+  const auto starts_alike = [&](const MonitoredGpu& other) {
+    return other.identity().uuid.text.compare(0, 12, uuid, 0, 12) == 0;
+  };
+  const bool is_ambiguous = std::count_if(gpus_.begin(), gpus_.end(), starts_alike) > 1;
+  return fmt::format("{}/{}/pipe", state_.daemons(),
+                     uuid.substr(4, is_ambiguous ? std::string::npos : 8));
+}
+
+bool MpsPool::is_outdated(const Group& group) const {
+  const protocol::DaemonRecord& record = group.managed.record;
+  return record.multi_user != settings_.multi_user || record.exclusive != settings_.exclusive ||
+         record.gpus.size() != group.gpus.size();
+}
+
+bool MpsPool::is_needed(const Room& room) const {
+  const bool locks_out_a_job = (settings_.exclusive || room.exclusive) && room.has(Mode::kIsolated);
+  return room.has(Mode::kOverlap) || (settings_.keep_up && !room.taken_whole() && !locks_out_a_job);
+}
+
+std::string MpsPool::why_unusable(const nvidia::Gpu& gpu) const {
+  constexpr int kVolta = 70;
+  if (gpu.capability != 0 && gpu.capability < kVolta) {
+    return "its limits need compute capability 7.0";
+  }
+  if (geteuid() != 0 && (settings_.multi_user || settings_.exclusive)) {
+    return "multi-user and exclusive mode need an agent that runs as root";
+  }
+  try {
+    if (!has_control_program_) mps::control_program();
+    has_control_program_ = true;
+    mps::check_pipe_length(pipe_directory({&gpu.uuid, 1}));
+  } catch (const Error& error) {
+    return error.next_step().empty() ? error.cause()
+                                     : fmt::format("{} ({})", error.cause(), error.next_step());
+  }
+  return {};
+}
+
+void MpsPool::describe(const nvidia::Gpu& gpu, Room& room) const {
+  room.mps_client_limit = client_limit_;
+  const Group* group = group_on(room.gpu);
+  if (group != nullptr) {
+    const protocol::DaemonRecord& record = group->managed.record;
+    room.mps = {group->gpus, record.multi_user ? std::nullopt : std::optional(record.uid),
+                is_outdated(*group), record.exclusive};
+  } else {
+    room.mps_problem = why_unusable(gpu);
+  }
+  // A daemon that runs as one of several users is that user's to break, and must not shut out the
+  // rest.
+  const bool is_a_users =
+      !settings_.multi_user &&
+      std::any_of(room.tenants.begin(), room.tenants.end(), [](const Tenant& tenant) {
+        return tenant.mode == Mode::kOverlap && tenant.uid != geteuid();
+      });
+  const bool is_vital = is_needed(room) && !is_a_users;
+  bool stuck = false;
+  if (const auto found = troubles_.find(room.gpu);
+      found != troubles_.end() && room.mps_problem.empty()) {
+    // Otherwise, once it is time for the next attempt, a request waits for that or makes it.
+    const Trouble& trouble = found->second;
+    stuck = trouble.stuck;
+    if (stuck || is_vital || !trouble.retry.passed()) room.mps_problem = trouble.problem;
+    room.mps_problem_may_pass = true;
+  }
+  if (room.fault.empty() && !room.mps_problem.empty() && (stuck || is_vital)) {
+    room.fault = "MPS is not working: " + room.mps_problem;
+  }
+}
+
+std::optional<MpsStatus> MpsPool::status(const Room& room) const {
+  const Group* group = group_on(room.gpu);
+  const auto trouble = troubles_.find(room.gpu);
+  MpsStatus status{"failed", pipe_directory({&room.gpu, 1})};
+  if (trouble != troubles_.end() && !trouble->second.problem.empty()) {
+    status.problem = trouble->second.problem;
+  }
+  if (group == nullptr) return status.problem ? std::optional(status) : std::nullopt;
+  constexpr const char* kStates[] = {"starting", "running", "stopping"};
+  if (!status.problem || group->state != State::kStopping) {
+    status.state = kStates[static_cast<int>(group->state)];
+  }
+  status.pipe_directory = group->managed.daemon.site().pipe_directory;
+  if (group->state == State::kRunning) status.memory_used = room.mps_memory;
+  return status;
+}
+
+std::optional<pid_t> MpsPool::server_on(const GpuUuid& gpu) const {
+  const Group* group = group_on(gpu);
+  if (group == nullptr) return std::nullopt;
+  return std::ranges::find(group->managed.record.gpus, gpu, &protocol::DaemonRecord::Gpu::uuid)
+      ->server_nvml_pid;
+}
+
+bool MpsPool::is_in_flux(const GpuUuid& gpu) const {
+  const Group* group = group_on(gpu);
+  return group != nullptr && group->state != State::kRunning && group->working;
+}
+
+bool MpsPool::has_made_exclusive(const GpuUuid& gpu) const {
+  const Group* group = group_on(gpu);
+  return group != nullptr && group->managed.record.exclusive;
+}
+
+std::vector<std::string> MpsPool::unapplied(std::span<const Room> rooms) const {
+  std::vector<std::string> reasons;
+  for (const Room& room : rooms) {
+    const Group* group = group_on(room.gpu);
+    const bool running = group != nullptr && group->state == State::kRunning;
+    std::string reason;
+    if (group != nullptr && is_outdated(*group)) {
+      reason = room.has(Mode::kOverlap) ? "keeps its old settings until its jobs end"
+                                        : "is stopping, to take the new settings";
+    } else if (is_needed(room) && !room.mps_problem.empty()) {
+      reason = "is not working: " + room.mps_problem;
+    } else if (running ? group->verified_generation != generation_ : is_needed(room)) {
+      reason = running && !group->managed.unasked.empty()
+                   ? "cannot be asked: " + group->managed.unasked
+                   : "has not yet answered under this configuration";
+    }
+    if (!reason.empty()) reasons.push_back(fmt::format("MPS on GPU {} {}", room.index, reason));
+  }
+  return reasons;
+}
+
+bool MpsPool::awaits_answer(const Group& group) const {
+  const auto trouble = troubles_.find(group.gpus.front());
+  return group.verified_generation != generation_ &&
+         (trouble == troubles_.end() || trouble->second.problem.empty());
+}
+
+bool MpsPool::has_applied(std::span<const Room> rooms) const {
+  const auto holds_back = [&](const Group& group) {
+    return is_outdated(group) || awaits_answer(group);
+  };
+  const auto has_answered = [&](const Group& group) {
+    return group.verified_generation == generation_;
+  };
+  return unapplied(rooms).empty() ||
+         (std::ranges::any_of(groups_, has_answered) && std::ranges::none_of(groups_, holds_back));
+}
+
+bool MpsPool::is_applying() const {
+  return !applying_.passed() && std::ranges::any_of(groups_, [&](const Group& group) {
+    return awaits_answer(group) && group.managed.unasked.empty();
+  });
+}
+
+bool MpsPool::has_wound_down() const {
+  return std::all_of(groups_.begin(), groups_.end(), [&](const Group& group) {
+    return group.state == State::kRunning ? !jobs_of(group).empty() : !group.working;
+  });
+}
+
+}  // namespace gpuslice

@@ -1,0 +1,179 @@
+#include "agent/enforce/mps/steps.h"
+
+#include <sys/stat.h>
+
+#include "agent/observe/probe.h"
+#include "base/error.h"
+#include "base/files.h"
+#include "protocol/json.h"
+
+namespace gpuslice {
+namespace {
+
+constexpr Milliseconds kStartPatience = 15s;
+constexpr Milliseconds kServerPatience = 7s;
+constexpr Milliseconds kStopPatience = 4s;
+constexpr Milliseconds kCheckPatience = 5s;
+constexpr Milliseconds kGlance = 300ms;  // at a daemon that was busy, and probably still is
+
+// Containers have these mounted, so they stay from one daemon to the next unless the user changes.
+void remove_if_anothers(const std::string& directory, uid_t uid) {
+  if (struct stat status{}; lstat(directory.c_str(), &status) == 0 && status.st_uid != uid) {
+    remove_tree(directory);
+  }
+}
+
+bool lists(const nvidia::Reading& reading, pid_t pid) {
+  return std::any_of(reading.processes.begin(), reading.processes.end(),
+                     [&](const nvidia::GpuProcess& process) { return process.pid == pid; });
+}
+
+}  // namespace
+
+std::string ManagedDaemon::record_path() const {
+  return fmt::format("{}/{}.json", records_directory, record.gpus.front().uuid.text);
+}
+
+void ManagedDaemon::save() const { replace_file(record_path(), protocol::encode(record)); }
+
+std::string ManagedDaemon::with_log(const std::string& problem) const {
+  std::string trouble = daemon.read_logs(logs_read).trouble;
+  if (trouble.empty()) trouble = logged_trouble;
+  if (trouble.empty() || problem.find(trouble) != std::string::npos) return problem;
+  return fmt::format("{} (MPS logged: {})", problem, trouble);
+}
+
+void ManagedDaemon::take_exclusive_mode() {
+  for (std::size_t i = 0; i < gpus.size(); ++i) {
+    record.gpus[i].compute_mode_found = static_cast<int>(nvidia::compute_mode(gpus[i]));
+  }
+  save();  // First, so that whoever comes after a crash knows what to put back.
+  for (const nvidia::Gpu& gpu : gpus) {
+    nvidia::set_compute_mode(gpu, nvidia::ComputeMode::kExclusiveProcess);
+  }
+}
+
+void ManagedDaemon::bring_up(bool with_client) {
+  const mps::Site& site = daemon.site();
+  make_directory(parent_path(site.pipe_directory), 0755);
+  if (site.account) remove_tree(site.pipe_directory);  // Its user may have spoilt it.
+  remove_if_anothers(site.pipe_directory, record.uid);
+  remove_if_anothers(site.log_directory, record.uid);
+  logs_read = daemon.read_logs().end;
+  save();
+  if (record.exclusive) take_exclusive_mode();
+
+  mps::Launch launch{.multi_user = record.multi_user};
+  std::vector<nvidia::Reading> before;
+  for (const nvidia::Gpu& gpu : gpus) {
+    launch.gpus.push_back(gpu.uuid.text);
+    before.push_back(nvidia::read_memory(gpu));
+  }
+  if (daemon.instance()) daemon.stop(Deadline(kStopPatience), 0ms);  // left over, with no record
+  daemon.start(launch, Deadline(kStartPatience));
+  if (with_client) {
+    prove();
+  } else {
+    daemon.start_server(Deadline(kServerPatience));
+  }
+  check();
+  find_server_in_nvml(before);
+  record.proven = true;
+  save();
+}
+
+void ManagedDaemon::prove() {
+  std::vector<GpuUuid> uuids;
+  uuids.reserve(gpus.size());
+  for (const nvidia::Gpu& gpu : gpus) uuids.push_back(gpu.uuid);
+  run_probe(uuids, daemon.site().pipe_directory, daemon.site().account);
+  // A client that cannot reach the daemon runs on without it. One that can makes it start a server.
+  if (const auto servers = ask_for_servers(); servers && servers->empty()) {
+    throw Error(Code::kMps, "a test client ran without attaching to the daemon");
+  }
+}
+
+// In a container NVML knows the server by another PID: the one that is new.
+void ManagedDaemon::find_server_in_nvml(const std::vector<nvidia::Reading>& before) {
+  for (std::size_t i = 0; i < gpus.size(); ++i) {
+    std::vector<pid_t> newcomers;
+    for (const nvidia::GpuProcess& process : nvidia::read_memory(gpus[i]).processes) {
+      if (!process.mps_client && !lists(before[i], process.pid)) newcomers.push_back(process.pid);
+    }
+    if (std::find(newcomers.begin(), newcomers.end(), record.server) != newcomers.end()) {
+      record.gpus[i].server_nvml_pid = record.server;
+    } else if (newcomers.size() == 1) {
+      record.gpus[i].server_nvml_pid = newcomers.front();
+    }
+  }
+}
+
+void ManagedDaemon::tear_down() {
+  daemon.stop(Deadline(kStopPatience), 0ms);
+  std::vector<protocol::DaemonRecord::Gpu> unrestored;
+  std::exception_ptr failure;
+  for (std::size_t i = 0; i < gpus.size(); ++i) {
+    const auto found = record.gpus[i].compute_mode_found;
+    try {
+      if (found && gpus[i].handle == nullptr) {
+        throw Error(Code::kNotFound, gpus[i].uuid.text + " is no longer there");
+      }
+      if (found && nvidia::compute_mode(gpus[i]) != nvidia::ComputeMode(*found)) {
+        nvidia::set_compute_mode(gpus[i], nvidia::ComputeMode(*found));
+      }
+    } catch (const Error&) {
+      failure = std::current_exception();
+      unrestored.push_back(record.gpus[i]);
+    }
+  }
+  const std::string old_path = record_path();
+  if (failure) {
+    record.gpus = std::move(unrestored);
+    record.proven = false;
+    save();
+  }
+  if (!failure || record_path() != old_path) unlink(old_path.c_str());
+  if (failure) std::rethrow_exception(failure);
+}
+
+// Nothing if the daemon can be neither asked nor seen.
+std::optional<std::vector<mps::Server>> ManagedDaemon::ask_for_servers() {
+  const bool glancing = !std::exchange(unasked, {}).empty();
+  try {
+    return daemon.servers(Deadline(glancing ? kGlance : kCheckPatience));
+  } catch (const Error& error) {
+    if (error.code() == Code::kTimeout && glancing) return ask_for_servers();
+    // A restart ends every client's work, so what is not the daemon's fault must not cause one.
+    const bool lacks_program = !mps::find_control_program() && daemon.instance();
+    if (error.code() != Code::kUnavailable && error.code() != Code::kSystem && !lacks_program) {
+      throw;
+    }
+    unasked = error.cause();
+  }
+  if (!daemon.instance()) return std::nullopt;
+  std::vector<mps::Server> servers;
+  for (const Process& process : daemon.server_processes()) servers.push_back({process.pid});
+  return servers;
+}
+
+void ManagedDaemon::check() {
+  had_gpu_fault = false;
+  const auto servers = ask_for_servers();
+  if (!servers) return;
+  const mps::LogReport logged = daemon.read_logs(logs_read);
+  if (logged.crash_loop()) throw Error(Code::kMps, "the MPS server keeps crashing");
+  const auto current = std::ranges::find_if(
+      *servers, [&](const mps::Server& one) { return one.pid == record.server.value_or(one.pid); });
+  if (current == servers->end()) throw Error(Code::kMps, "the MPS server has died");
+  using State = mps::Server::State;
+  if (current->state == State::kFault || (current->state == State::kUnknown && logged.gpu_fault)) {
+    throw Error(Code::kMps, "the MPS server is in its FAULT state");
+  }
+  record.server = current->pid;
+  logs_read = logged.end;
+  logged_trouble = logged.trouble;
+  had_gpu_fault = logged.gpu_fault;
+  daemon.trim_logs();
+}
+
+}  // namespace gpuslice

@@ -1,0 +1,120 @@
+#include "agent/lifecycle/resize.h"
+
+#include "policy/offer.h"
+
+namespace gpuslice {
+namespace {
+
+// False while the room is there but is still draining.
+bool check_room(const Job& job, std::size_t position, const protocol::Resize& change,
+                std::span<const Room> rooms) {
+  const Slice& slice = job.slice();
+  const GpuUuid& gpu = slice.grants[position].gpu;
+  const auto room =
+      std::find_if(rooms.begin(), rooms.end(), [&](const Room& one) { return one.gpu == gpu; });
+  if (room == rooms.end()) {
+    throw Error(Code::kGpuFault, fmt::format("{} is no longer there", gpu.text));
+  }
+  const Bytes own_memory = job.memory_held(position);
+  const Compute own_compute = job.compute_held();
+  const auto require = [&](Bytes spare_memory, Compute spare_compute, const std::string& why) {
+    const Bytes memory = own_memory + std::max<Bytes>(0, spare_memory);
+    const Compute compute = own_compute + std::max(0, spare_compute);
+    if (change.memory <= memory && change.compute <= compute) return;
+    const std::string most =
+        change.memory > memory ? format_size(memory) : format_compute(compute) + " of compute";
+    throw Error(
+        Code::kNoCapacity,
+        fmt::format("{} can have at most {} on GPU {}{}", slice.name, most, room->index, why),
+        "ask for less, or wait for another job to end");
+  };
+  const Bytes free = usable_memory(*room) - room->sum(&Tenant::memory);
+  const Compute free_compute = kWholeGpu - room->sum(&Tenant::compute);
+  // Or a job could start small beside a queued one, and then take its room.
+  if (const auto& kept = room->reservation; kept && slice.id > kept->since) {
+    require(std::min(free, kept->spare_memory), std::min(free_compute, kept->spare_compute),
+            fmt::format(", where room is kept for '{}' in the queue", kept->name));
+  }
+  require(free, free_compute, "");
+  return change.memory <= own_memory + std::max<Bytes>(0, free - room->draining);
+}
+
+void check_user_limit(const Job& job, Bytes memory, const Config& config, const Jobs& jobs) {
+  const Slice& slice = job.slice();
+  Bytes growth = 0;
+  for (std::size_t i = 0; i < slice.grants.size(); ++i) {
+    growth += std::max<Bytes>(0, memory - job.memory_held(i));
+  }
+  if (growth <= 0) return;
+  const Holdings wanted{jobs.holdings_of(slice.uid).memory + growth};
+  if (const auto error = over_user_limit(config, slice.uid, wanted)) throw Error(*error);
+}
+
+std::string describe_memory(const Job& job, Bytes limit) {
+  Bytes used = 0;
+  for (const Occupancy& occupancy : job.occupancy) used = std::max(used, occupancy.used);
+  std::string note = fmt::format("memory: {}, in force now", format_size(limit));
+  if (used > limit) {
+    note += fmt::format(
+        "; the job keeps the {} that it holds, and can allocate nothing until it is under the "
+        "limit",
+        format_size(used));
+  }
+  return note;
+}
+
+std::string describe_compute(const Slice& slice, Compute compute) {
+  if (slice.mode == Mode::kIsolated) {
+    return fmt::format("compute: {}, in force now", format_compute(compute));
+  }
+  return fmt::format(
+      "compute: {}, for new processes only; MPS fixes a process's SMs when it starts CUDA",
+      format_compute(compute));
+}
+
+}  // namespace
+
+std::optional<std::vector<std::string>> resize(Job& job, const protocol::Resize& change,
+                                               std::span<const Room> rooms, const Config& config,
+                                               const Jobs& jobs) {
+  const Slice& slice = job.slice();
+  if (!change.memory && !change.compute) {
+    throw Error(Code::kInvalid, "there is nothing to change", "give --memory, --compute or both");
+  }
+  validate(Demand{.memory = change.memory.value_or(1), .compute = change.compute});
+  if (!job.usage().intact) {
+    throw Error(Code::kInvalid, fmt::format("the ledger of {} is damaged", slice.name),
+                "restart the job");
+  }
+  const bool under_mps = slice.mode == Mode::kOverlap;
+  if (under_mps && change.compute && *change.compute < slice.processes * kLeastMpsCompute) {
+    throw Error(Code::kInvalid,
+                fmt::format("MPS cannot give each of {} processes under 1%", slice.processes),
+                "ask for more");
+  }
+  bool available_now = true;
+  for (std::size_t i = 0; i < slice.grants.size(); ++i) {
+    available_now &= check_room(job, i, change, rooms);
+  }
+  if (change.memory && !slice.lease) check_user_limit(job, *change.memory, config, jobs);
+  if (!available_now) return std::nullopt;
+
+  job.amend([&](Slice& changed) {
+    if (under_mps && change.compute) {
+      changed.earlier_compute = job.compute_held();
+      changed.earlier_processes.clear();
+      for (const auto& process : job.attached()) changed.earlier_processes.push_back(process.pid);
+    }
+    for (Grant& grant : changed.grants) {
+      changed.whole = changed.whole && change.memory.value_or(grant.memory) >= grant.memory;
+      grant.memory = change.memory.value_or(grant.memory);
+      grant.compute = change.compute.value_or(grant.compute);
+    }
+  });
+  std::vector<std::string> notes;
+  if (change.memory) notes.push_back(describe_memory(job, *change.memory));
+  if (change.compute) notes.push_back(describe_compute(slice, *change.compute));
+  return notes;
+}
+
+}  // namespace gpuslice

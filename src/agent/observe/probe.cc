@@ -1,0 +1,52 @@
+#include "agent/observe/probe.h"
+
+#include "base/error.h"
+#include "base/installation.h"
+#include "base/text.h"
+#include "mps/site.h"
+#include "nvidia/driver.h"
+
+namespace gpuslice {
+
+void run_probe(const std::vector<GpuUuid>& gpus, const std::optional<std::string>& pipe_directory,
+               const std::optional<Account>& account) {
+  std::vector<std::string> uuids;
+  uuids.reserve(gpus.size());
+  for (const GpuUuid& gpu : gpus) uuids.push_back(gpu.text);
+  Command probe{
+      {installed_program("gpusliced"), "probe", "--contexts"}, mps::clean_environment(), account};
+  probe.environment.set("CUDA_VISIBLE_DEVICES", join(uuids, ","));
+  probe.environment.set(mps::kPipeVariable, pipe_directory.value_or("/dev/null"));
+
+  const Milliseconds patience = 5s + 2s * gpus.size();
+  const Outcome outcome = run(probe, Deadline(patience));
+  if (!outcome.status) {
+    throw Error(Code::kTimeout,
+                fmt::format("a test client got no answer in {}", format_duration(patience)));
+  }
+  if (outcome.status != 0) {
+    throw Error(Code::kGpuFault, fmt::format("a test client failed: {}", trim(outcome.err)));
+  }
+  if (words(outcome.out) != uuids) {
+    throw Error(Code::kGpuFault, fmt::format("a test client was shown [{}], and not [{}]",
+                                             join(words(outcome.out), " "), join(uuids, " ")));
+  }
+}
+
+bool has_room_for_probe(const Room& room) {
+  constexpr Bytes kServerAndContext = 1536 * kMiB;
+  return room.tenants.empty() || (room.usable - room.sum(&Tenant::memory) >= kServerAndContext &&
+                                  room.sum(&Tenant::processes) < room.mps_client_limit);
+}
+
+int probe_main(bool make_contexts) {
+  try {
+    for (const GpuUuid& gpu : nvidia::cuda_devices(make_contexts)) fmt::print("{}\n", gpu.text);
+    return 0;
+  } catch (const Error& error) {
+    fmt::print(stderr, "{}\n", error.what());  // Bare, since the parent quotes it.
+    return 1;
+  }
+}
+
+}  // namespace gpuslice

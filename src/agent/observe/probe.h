@@ -1,0 +1,24 @@
+// A real CUDA client, in a process of its own: `gpusliced probe`.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/spawn.h"
+#include "policy/gpu_state.h"
+
+namespace gpuslice {
+
+// Makes a context on each GPU, through the MPS daemon at `pipe_directory` if one is given. Blocks
+// for a few seconds at most, and throws what went wrong.
+void run_probe(const std::vector<GpuUuid>& gpus, const std::optional<std::string>& pipe_directory,
+               const std::optional<Account>& account);
+
+// A probe takes memory and a client slot, which must not come out of any running job's slice.
+bool has_room_for_probe(const Room& room);
+
+// The other end. Prints the UUID of each GPU that CUDA shows.
+int probe_main(bool make_contexts);
+
+}  // namespace gpuslice

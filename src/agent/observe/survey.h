@@ -1,0 +1,81 @@
+// Whose is the memory on each GPU? The survey sets NVML's figures against the ledgers.
+#pragma once
+
+#include <future>
+#include <map>
+
+#include "agent/enforce/mps/pool.h"
+#include "agent/lifecycle/running_slices.h"
+#include "agent/observe/monitored_gpu.h"
+#include "policy/residue.h"
+#include "protocol/status.h"
+
+namespace gpuslice {
+
+class Survey {
+ public:
+  // `on_exit` is called when a program outside gpuslice ends, and so may have made room.
+  Survey(EventLoop& loop, MonitoredGpus& gpus, Jobs& jobs, const MpsPool& mps,
+         EventLoop::Callback on_exit);
+
+  // Reads every GPU and ledger, and updates each job's occupancy and escapes.
+  void take(bool with_utilization = false);
+  void expect_release(const GpuUuid& gpu);
+
+  // The last survey's figures, with the jobs and MPS daemons as they are now.
+  std::vector<Room> rooms() const;
+  const std::vector<ProgramStatus>& outsiders(const GpuUuid& gpu) const {
+    return findings_.at(gpu).outsiders;
+  }
+  bool is_settled() const;
+
+ private:
+  struct Particulars {
+    Environment environment;
+    std::optional<uid_t> uid;
+    std::vector<std::string> command;
+  };
+
+  // A live process on a GPU that no ledger lists.
+  struct Stranger {
+    Process process;
+    Clock::time_point first_seen;
+    std::future<Particulars> reading;
+    Fd handle;
+    Watch exit;
+    uid_t uid = 0;
+    std::string command;  // empty until the reading has succeeded
+    std::optional<SliceId> job;
+  };
+
+  // The memory of the ledgers' processes.
+  struct Credit {
+    Bytes listed = 0;
+    Bytes unlisted = 0;
+  };
+
+  struct Findings {
+    Residue residue;
+    Bytes outsiders_memory = 0;
+    std::vector<ProgramStatus> outsiders;
+    std::optional<Bytes> mps_memory;
+    bool foreign_mps = false;
+    std::map<pid_t, Clock::time_point> listed_since;
+    std::map<pid_t, Stranger> strangers;
+  };
+
+  static std::future<Particulars> read_particulars(const Process& process);
+  Credit credit_ledgers(const GpuUuid& gpu, std::map<pid_t, Bytes>& unclaimed);
+  void account_for(const MonitoredGpu& gpu);
+  Stranger* identify(pid_t pid, Findings& findings, bool may_add);
+  Job* job_of(const Stranger& stranger, const Environment& environment);
+
+  EventLoop& loop_;
+  MonitoredGpus& gpus_;
+  Jobs& jobs_;
+  const MpsPool& mps_;
+  EventLoop::Callback on_exit_;
+  std::map<GpuUuid, Findings> findings_;
+};
+
+}  // namespace gpuslice

@@ -1,0 +1,171 @@
+#include "agent/serve/report.h"
+
+#include "policy/offer.h"
+
+namespace gpuslice {
+namespace {
+
+int index_of(const GpuUuid& uuid, const MonitoredGpus& gpus) {
+  const MonitoredGpu* gpu = find_gpu(uuid, gpus);
+  return gpu != nullptr ? gpu->identity().index : -1;
+}
+
+// The pacer's figure, or else NVML's if it can tell the job's processes from the rest.
+std::optional<Percent> compute_used(const Job& job, std::size_t position,
+                                    const MonitoredGpus& gpus) {
+  if (const auto paced = job.occupancy[position].compute_used) return Percent{*paced};
+  const MonitoredGpu* gpu = find_gpu(job.slice().grants[position].gpu, gpus);
+  if (gpu == nullptr || job.slice().mode == Mode::kOverlap || job.attached().empty()) {
+    return std::nullopt;
+  }
+  const auto& by_process = gpu->sample().utilization_by_process;
+  if (!by_process) return std::nullopt;
+  int percent = 0;
+  for (const ledger::ProcessUsage& process : job.attached()) {
+    if ((process.context_mask >> position & 1) == 0) continue;
+    if (process.nvml_pid == 0) return std::nullopt;
+    const auto found = by_process->find(static_cast<pid_t>(process.nvml_pid));
+    if (found != by_process->end()) percent += found->second;
+  }
+  return Percent{std::min(percent, 100) * (kWholeGpu / 100)};
+}
+
+std::optional<std::string> unless_empty(const std::string& text) {
+  return text.empty() ? std::nullopt : std::optional(text);
+}
+
+std::vector<pid_t> pids_of(const Job& job) {
+  std::vector<pid_t> pids;
+  const auto add = [&](pid_t pid) {
+    if (pid > 0 && std::find(pids.begin(), pids.end(), pid) == pids.end()) pids.push_back(pid);
+  };
+  if (const Slice& slice = job.slice(); slice.leader && !slice.lease && !job.has_ended()) {
+    add(slice.leader->pid);
+  }
+  for (const ledger::ProcessUsage& process : job.attached()) add(process.pid);
+  for (const Escape& escape : job.escapes) add(escape.process.pid);
+  return pids;
+}
+
+void warn_about_grant(const Job& job, std::size_t position, int index,
+                      std::vector<std::string>& warnings) {
+  constexpr Bytes kTolerance = 64 * kMiB;
+  const Slice& slice = job.slice();
+  const Grant& grant = slice.grants[position];
+  if (const Bytes held = job.holding(position); held > grant.memory + kTolerance) {
+    warnings.push_back(fmt::format("it holds {} on GPU {}, which is over its limit of {}",
+                                   format_size(held), index, format_size(grant.memory)));
+  }
+  const auto contexts = std::count_if(
+      job.attached().begin(), job.attached().end(),
+      [&](const auto& process) { return (process.context_mask >> position & 1) != 0; });
+  // A scheduler's tasks are given their percentages one by one.
+  if (slice.thread_percentage() != 0 && !slice.lease && contexts > slice.processes) {
+    warnings.push_back(
+        fmt::format("it has {} processes on GPU {} but declared {}, and MPS gives each {}% of the "
+                    "SMs; use --processes",
+                    contexts, index, slice.processes, slice.thread_percentage()));
+  }
+}
+
+std::vector<std::string> warnings_about(const Job& job, const MonitoredGpus& gpus) {
+  const Slice& slice = job.slice();
+  std::vector<std::string> warnings;
+  if (!slice.incident.empty()) warnings.push_back(slice.incident);
+  for (const Grant& grant : slice.grants) {
+    if (find_gpu(grant.gpu, gpus) != nullptr) continue;
+    warnings.push_back(fmt::format("its {} is no longer there", grant.gpu.text));
+  }
+  if (!slice.enforced()) return warnings;
+  if (!job.usage().intact) {
+    warnings.emplace_back("its ledger is damaged, so it cannot use CUDA; restart it");
+  }
+  if (const ledger::Usage& usage = job.usage(); usage.mps_failures > 0) {
+    warnings.push_back(fmt::format(
+        "a process was refused CUDA because it could not attach to MPS{}",
+        usage.last_mps_failure != 0 ? fmt::format(" (error {})", usage.last_mps_failure) : ""));
+  }
+  for (const Escape& escape : job.escapes) {
+    if (!escape.confirmed) continue;
+    warnings.push_back(
+        fmt::format("process {} has escaped: it holds {} on GPU {} without the quota library",
+                    escape.process.pid, format_size(escape.memory), index_of(escape.gpu, gpus)));
+  }
+  for (std::size_t i = 0; i < slice.grants.size(); ++i) {
+    warn_about_grant(job, i, index_of(slice.grants[i].gpu, gpus), warnings);
+  }
+  return warnings;
+}
+
+}  // namespace
+
+Timestamp timestamp_now() {
+  return static_cast<double>(std::chrono::system_clock::now().time_since_epoch() / 1ms) / 1e3;
+}
+
+SliceStatus report_slice(const Job& job, const MonitoredGpus& gpus) {
+  const Slice& slice = job.slice();
+  SliceStatus status{
+      .name = slice.name,
+      .user = user_name(slice.uid),
+      .state = job.has_ended() ? "ending" : "running",
+      .mode = slice.mode,
+      .mode_reason = slice.mode_reason,
+      .burst = slice.burst,
+      .processes = slice.processes,
+      .pids = pids_of(job),
+      .command = slice.command,
+      .started = static_cast<double>(std::chrono::microseconds(slice.id) / 1ms) / 1e3,
+      .lease = slice.lease ? std::optional(slice.key) : std::nullopt,
+      .fingerprint = unless_empty(slice.fingerprint),
+      .labels = slice.labels,
+      .warnings = warnings_about(job, gpus)};
+  for (std::size_t i = 0; i < slice.grants.size(); ++i) {
+    const Grant& grant = slice.grants[i];
+    const Occupancy& found = job.occupancy[i];
+    GrantStatus& gpu = status.gpus.emplace_back(
+        GrantStatus{grant.gpu, index_of(grant.gpu, gpus), grant.memory,
+                    job.usage().intact ? found.used : found.held, found.peak,
+                    static_cast<std::int64_t>(
+                        std::min<std::uint64_t>(job.usage().gpus[i].refusals, INT64_MAX))});
+    if (grant.compute != 0 && slice.enforced()) gpu.compute_limit = Percent{grant.compute};
+    gpu.compute_used = compute_used(job, i, gpus);
+  }
+  return status;
+}
+
+std::vector<GpuStatus> report_gpus(const MonitoredGpus& gpus, const Survey& survey,
+                                   const MpsPool& mps, Jobs& jobs) {
+  const std::vector<Room> rooms = survey.rooms();
+  std::vector<GpuStatus> statuses;
+  for (const MonitoredGpu& gpu : gpus) {
+    const Room& room = room_of(gpu.identity().uuid, rooms);
+    GpuStatus& status =
+        statuses.emplace_back(GpuStatus{.uuid = room.gpu,
+                                        .index = room.index,
+                                        .minor = gpu.identity().minor,
+                                        .name = gpu.identity().name,
+                                        .memory_total = room.total,
+                                        .memory_usable = usable_memory(room),
+                                        .memory_unmanaged = room.unmanaged,
+                                        .compute_granted = {room.sum(&Tenant::compute)},
+                                        .healthy = room.fault.empty(),
+                                        .problem = unless_empty(room.fault),
+                                        .mps = mps.status(room),
+                                        .unmanaged = survey.outsiders(room.gpu)});
+    for (const Job& job : jobs) {
+      if (const auto position = job.position_of(room.gpu)) {
+        status.memory_granted += job.slice().grants[*position].memory;
+      }
+    }
+    if (status.healthy && !room.taken_whole()) {
+      status.memory_free = std::max<Bytes>(0, status.memory_usable - room.sum(&Tenant::memory));
+    }
+    if (const auto busy = gpu.sample().utilization) {
+      status.time_busy = Percent{*busy * (kWholeGpu / 100)};
+    }
+  }
+  return statuses;
+}
+
+}  // namespace gpuslice

@@ -1,0 +1,15 @@
+// The agent's state, as users see it.
+#pragma once
+
+#include "agent/observe/survey.h"
+#include "protocol/status.h"
+
+namespace gpuslice {
+
+Timestamp timestamp_now();
+
+SliceStatus report_slice(const Job& job, const MonitoredGpus& gpus);
+std::vector<GpuStatus> report_gpus(const MonitoredGpus& gpus, const Survey& survey,
+                                   const MpsPool& mps, Jobs& jobs);
+
+}  // namespace gpuslice

@@ -1,0 +1,62 @@
+#include <future>
+#include <thread>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "cli/mps/command.h"
+#include "client/visibility.h"
+#include "nvidia/nvml.h"
+#include "policy/selection.h"
+
+namespace gpuslice::cli {
+namespace {
+
+const std::vector<nvidia::Gpu>& all_gpus() {
+  static const std::vector<nvidia::Gpu> gpus = [] {
+    std::packaged_task task(nvidia::discover_gpus);
+    auto result = task.get_future();
+    std::thread(std::move(task)).detach();  // A call into the driver cannot be interrupted.
+    if (result.wait_for(30s) != std::future_status::ready) {
+      throw Error(Code::kTimeout, "NVML did not list the GPUs in 30s", "check nvidia-smi");
+    }
+    return result.get();
+  }();
+  return gpus;
+}
+
+// GPUs are named here just as they are for a slice.
+std::vector<std::string> resolve(const Demand& demand) {
+  std::vector<Room> rooms;
+  for (const nvidia::Gpu& gpu : all_gpus()) rooms.push_back({.gpu = gpu.uuid, .index = gpu.index});
+  std::vector<std::string> uuids;
+  for (const Room* room : select_gpus(demand, rooms)) uuids.push_back(room->gpu.text);
+  return uuids;
+}
+
+// What CUDA_VISIBLE_DEVICES in `source` means to a process that is not an MPS client.
+std::optional<std::vector<std::string>> visible_outside_mps(Environment source) {
+  source.unset(mps::kPipeVariable);
+  return visible_gpus(source);
+}
+
+}  // namespace
+
+std::vector<std::string> wanted_gpus(const std::optional<std::string>& option) {
+  const auto visible = visible_outside_mps(Environment::current());
+  if (!option && !visible) return {};
+  const Demand demand{.gpus = option ? words(*option, ", ") : *visible, .visible_gpus = visible};
+  if (demand.gpus.empty()) {
+    throw Error(Code::kInvalid,
+                fmt::format("{} names no GPU", option ? "--gpu" : "CUDA_VISIBLE_DEVICES"),
+                "name one, or leave it out to use them all");
+  }
+  return resolve(demand);
+}
+
+std::vector<std::string> gpus_of(const mps::Instance& instance) {
+  const auto visible = visible_outside_mps(instance.process.environment());
+  if (visible && visible->empty()) return {};
+  return resolve({.gpus = visible.value_or(std::vector<std::string>())});
+}
+
+}  // namespace gpuslice::cli

@@ -1,0 +1,92 @@
+#include "kubernetes/plugin/booking.h"
+
+#include "base/text.h"
+
+namespace gpuslice::kubernetes {
+namespace {
+
+// In the order of their indices, which is the order in which the container's NVML has them.
+std::vector<const Stock*> stock_for(const Offer& offer, const Ids& ids) {
+  std::vector<const Stock*> chosen;
+  for (const auto& [gpu, its_ids] : by_gpu(ids)) {
+    const Stock* stock = chosen.emplace_back(offer.find(gpu));
+    if (stock == nullptr || std::ssize(its_ids) > stock->units) {
+      throw Error(Code::kInvalid,
+                  fmt::format("{} does not have {} of {} under the configuration in force",
+                              printable(gpu.text), its_ids.size(), offer.resource),
+                  "create the pod again");
+    }
+  }
+  std::ranges::sort(chosen, {}, &Stock::index);
+  return chosen;
+}
+
+void refuse_what_is_not_allowed(const Offer& offer, const Ids& ids,
+                                const std::vector<const Stock*>& gpus) {
+  if (ids.empty()) throw Error(Code::kInvalid, "no device was asked for");
+  if (offer.one_each && ids.size() > 1) {
+    throw Error(Code::kInvalid,
+                fmt::format("a container may have only one {}, and this one asks for {}",
+                            offer.resource, ids.size()),
+                "ask for one, or set failRequestsGreaterThanOne to false");
+  }
+  if (offer.unit == Unit::kGib && gpus.size() > 1) {
+    throw Error(Code::kInvalid,
+                fmt::format("the node has {} GiB free, but no single GPU has, and a container's {} "
+                            "is never split between GPUs",
+                            ids.size(), offer.resource),
+                "ask for less, or create the pod again when others have ended");
+  }
+}
+
+}  // namespace
+
+bool Allotment::overlaps(const Allotment& other) const {
+  return resource == other.resource &&
+         std::ranges::any_of(ids, [&](const std::string& id) { return other.ids.contains(id); });
+}
+
+int Booking::units_on_each_gpu() const {
+  std::size_t fewest = allotment.ids.size();
+  for (const auto& [gpu, ids] : by_gpu(allotment.ids)) fewest = std::min(fewest, ids.size());
+  return static_cast<int>(fewest);
+}
+
+bool Booking::is_on(const GpuUuid& gpu) const {
+  return std::ranges::count(request.demand.gpus, gpu.text) != 0;
+}
+
+Booking make_booking(const Offer& offer, const Ids& ids) {
+  const std::vector<const Stock*> gpus = stock_for(offer, ids);
+  refuse_what_is_not_allowed(offer, ids, gpus);
+
+  Booking booking{{offer.resource, ids}};
+  Request& request = booking.request;
+  request.command = fmt::format("{}: {}", offer.resource, ids.size());
+  request.lease = Lease{.any_user = true, .enforced = offer.is_enforced()};
+
+  Demand& demand = request.demand;
+  for (const Stock* stock : gpus) demand.gpus.push_back(stock->gpu.text);
+  // Each GPU has a daemon of its own, and a process can be the client of only one.
+  demand.mode = gpus.size() == 1 ? offer.mode : Mode::kIsolated;
+  demand.burst = offer.unit == Unit::kCappedTimeSlice;
+  const Fraction part{booking.units_on_each_gpu(), gpus.front()->units};
+  if (offer.unit == Unit::kGib) {
+    demand.memory = part.numerator * kGiB;
+    // On a GPU of over 100 GiB, one GiB's part is less than MPS can give.
+    const Compute least = demand.mode == Mode::kOverlap ? kLeastMpsCompute : 1;
+    demand.compute = std::max(least, static_cast<Compute>(part.of(kWholeGpu)));
+  } else {
+    demand.share = part;
+  }
+  validate(demand);
+  return booking;
+}
+
+std::map<GpuUuid, std::vector<std::string>> by_gpu(const Ids& ids) {
+  std::map<GpuUuid, std::vector<std::string>> groups;
+  for (const std::string& id : ids) groups[gpu_of(id)].push_back(id);
+  return groups;
+}
+
+}  // namespace gpuslice::kubernetes

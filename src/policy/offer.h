@@ -1,0 +1,36 @@
+// What one GPU can give one demand in one mode.
+#pragma once
+
+#include <string>
+#include <variant>
+
+#include "base/error.h"
+#include "policy/gpu_state.h"
+
+namespace gpuslice {
+
+struct Offer {
+  Grant grant;
+  Bytes left_over = 0;
+  bool available_now = false;  // false while the room is still draining
+};
+
+struct Obstacle {
+  Code code = Code::kNoCapacity;
+  bool may_pass = true;  // waiting could help
+  std::string text;      // follows the GPU's name: "has 2 GiB free"
+};
+
+std::variant<Offer, Obstacle> make_offer(const Demand& demand, Mode mode, const Room& room,
+                                         const Policy& policy);
+
+// The demand in bytes and compute on this GPU, whoever else is there.
+Grant size_on(const Demand& demand, Mode mode, const Room& room, const Policy& policy);
+
+// What all of a GPU's slices may add up to, as it is now.
+Bytes usable_memory(const Room& room);
+
+// Whether an isolated job on this GPU has its idle MPS daemon stopped first.
+bool displaces_mps(const Room& room, bool whole, const Policy& policy);
+
+}  // namespace gpuslice

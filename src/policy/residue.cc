@@ -1,0 +1,23 @@
+#include "policy/residue.h"
+
+#include <utility>
+
+namespace gpuslice {
+
+void Residue::observe(Bytes unexplained, Bytes at_least, Clock::time_point now) {
+  // Across a long gap, two readings may well be the remains of two different processes.
+  const bool same_rise = passing() > 0 && now - observed_at_ < kSettleTime;
+  latest_ = std::max<Bytes>(unexplained, 0);
+  observed_at_ = now;
+  if (!same_rise) risen_at_ = now;
+  least_since_rise_ = same_rise ? std::min(least_since_rise_, latest_) : latest_;
+  if (now - risen_at_ >= (is_expected() ? kLongestDoubt : kSettleTime)) {
+    lasting_ = std::exchange(least_since_rise_, latest_);
+    risen_at_ = now;
+  }
+  lasting_ = std::min(std::max(lasting_, at_least), latest_);
+}
+
+void Residue::expect_release(Clock::time_point now) { expected_until_ = now + kSettleTime; }
+
+}  // namespace gpuslice
