@@ -76,7 +76,7 @@ Agent::Agent(AgentOptions options)
               })};
   watch_for_xids(loop_, gpus_, [this](MonitoredGpu& gpu, const std::string& description) {
     gpu.note_xid(description);
-    for (Job& job : jobs_) {
+    for (RunningSlice& job : jobs_) {
       if (job.position_of(gpu.identity().uuid)) job.note_incident(description);
     }
     wake();
@@ -114,24 +114,25 @@ void Agent::look_soon() {
 
 void Agent::look() {
   survey_.take(std::exchange(wants_utilization_, false));
-  jobs_.free_finished([this](Job& job) { on_freed(job); });
+  jobs_.free_finished([this](RunningSlice& job) { on_freed(job); });
   for (const EventLoop::Callback& answer : std::exchange(awaiting_survey_, {})) answer();
 }
 
 void Agent::act() {
-  std::vector<Room> rooms = survey_.rooms();
+  std::vector<GpuState> gpu_states = survey_.gpu_states();
   if (!config_.is_applied()) {
-    mps_.maintain(rooms);  // Whether the new settings hold up grants depends on what they set off.
-    if (mps_.has_applied(rooms)) config_.mark_applied();
+    mps_.maintain(
+        gpu_states);  // Whether the new settings hold up grants depends on what they set off.
+    if (mps_.has_applied(gpu_states)) config_.mark_applied();
   }
-  if (!shutting_down_) admission_.pass(rooms);
-  resize_next(rooms);
-  mps_.maintain(rooms);
+  if (!shutting_down_) admission_.pass(gpu_states);
+  resize_next(gpu_states);
+  mps_.maintain(gpu_states);
   deal_with_escapes();
 
   bool recovering = false;
   for (MonitoredGpu& gpu : gpus_) {
-    gpu.try_recovery(loop_, room_of(gpu.identity().uuid, rooms), [this] { wake(); });
+    gpu.try_recovery(loop_, state_of(gpu.identity().uuid, gpu_states), [this] { wake(); });
     recovering = recovering || gpu.may_recover();
   }
   if (shutting_down_ && mps_.has_wound_down()) loop_.stop();
@@ -141,7 +142,7 @@ void Agent::act() {
   plan_idle_exit();
 }
 
-void Agent::on_freed(Job& job) {
+void Agent::on_freed(RunningSlice& job) {
   must_act_ = true;
   mps_.hear_from(job);
   for (std::size_t i = 0; i < job.occupancy.size(); ++i) {
@@ -158,7 +159,7 @@ void Agent::on_freed(Job& job) {
 
 void Agent::deal_with_escapes() {
   std::erase_if(escapes_handled_, [](const Process& process) { return !process.alive(); });
-  for (Job& job : jobs_) {
+  for (RunningSlice& job : jobs_) {
     for (const Escape& escape : job.escapes) {
       if (!escape.confirmed || !job.slice().enforced() ||
           !escapes_handled_.insert(escape.process).second) {

@@ -41,7 +41,7 @@ class Agent {
   void look();
   void act();
 
-  void on_freed(Job& job);
+  void on_freed(RunningSlice& job);
   void deal_with_escapes();
   void plan_idle_exit();
   void keep_socket();
@@ -60,9 +60,9 @@ class Agent {
   void serve(const CallerPtr& caller, const protocol::Query& call);
   void serve(const CallerPtr& caller, const protocol::AskConfiguration& call);
   void serve(const CallerPtr& caller, const protocol::Retire& call);
-  void resize_next(std::span<const Room> rooms);
-  bool try_resize(const PendingResize& pending, std::span<const Room> rooms);
-  Job& owned_job(const Caller& caller, const std::string& name);
+  void resize_next(std::span<const GpuState> gpu_states);
+  bool try_resize(const PendingResize& pending, std::span<const GpuState> gpu_states);
+  RunningSlice& owned_job(const Caller& caller, const std::string& name);
   void reply_when_freed(const CallerPtr& caller, SliceId id, const protocol::Reply& freed,
                         const protocol::Reply& kept);
   void reply_to_stop(const CallerPtr& caller, const StopOrder& order, bool had_to_kill);
@@ -73,7 +73,7 @@ class Agent {
   EventLoop loop_;
   Configurator config_;
   MonitoredGpus& gpus_;
-  Jobs jobs_;
+  RunningSlices jobs_;
   MpsPool mps_;
   Survey survey_;
   History history_;

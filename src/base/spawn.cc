@@ -52,7 +52,7 @@ void reset_signals() {
   sigprocmask(SIG_SETMASK, &none, nullptr);
 }
 
-bool become(const std::optional<Account>& account) {
+bool become(const std::optional<Credentials>& account) {
   if (!account || account->uid == geteuid()) return true;
   return setgroups(0, nullptr) == 0 && setgid(account->gid) == 0 && setuid(account->uid) == 0;
 }

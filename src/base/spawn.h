@@ -14,16 +14,16 @@
 
 namespace gpuslice {
 
-struct Account {
+struct Credentials {
   uid_t uid;
   gid_t gid;
-  auto operator<=>(const Account&) const = default;
+  auto operator<=>(const Credentials&) const = default;
 };
 
 struct Command {
   std::vector<std::string> arguments;  // The first is the program's path; PATH is not searched.
   Environment environment;
-  std::optional<Account> account;  // Run as this user, with no other groups. Needs root.
+  std::optional<Credentials> account;  // Run as this user, with no other groups. Needs root.
 };
 
 struct Outcome {

@@ -19,17 +19,18 @@ void add_rank_commands(Parser& program) {
   });
 
   struct Watch {
-    std::string roster, pipe_directory, seat;
+    std::string roster, pipe_directory, membership;
   };
   const auto given = std::make_shared<Watch>();
   Parser watch = program.subcommand(ranks::kWatchCommand, "");
   watch.argument("ROSTER", given->roster, "");
   watch.argument("PIPE_DIRECTORY", given->pipe_directory, "");
-  watch.argument("SEAT", given->seat, "");
+  watch.argument("SEAT", given->membership, "");
   watch.action([given] {
-    const auto seat = ranks::Seat::parse(given->seat);
-    if (!seat) throw Error(Code::kInvalid, fmt::format("'{}' is not a seat", given->seat));
-    ranks::watch({given->roster, given->pipe_directory}, *seat);
+    const auto membership = ranks::Membership::parse(given->membership);
+    if (!membership)
+      throw Error(Code::kInvalid, fmt::format("'{}' is not a seat", given->membership));
+    ranks::watch({given->roster, given->pipe_directory}, *membership);
     return 0;
   });
 }

@@ -48,12 +48,13 @@ std::vector<Check> choose_checks(const std::vector<std::string>& names) {
 // Unless they are named, the emptiest of each model.
 std::vector<GpuStatus> choose_gpus(const std::vector<std::string>& ids) {
   const std::vector<GpuStatus> present = Client().status().gpus;
-  std::vector<Room> rooms;
-  rooms.reserve(present.size());
-  for (const GpuStatus& gpu : present) rooms.push_back({gpu.uuid, gpu.index});
+  std::vector<GpuState> gpu_states;
+  gpu_states.reserve(present.size());
+  for (const GpuStatus& gpu : present) gpu_states.push_back({gpu.uuid, gpu.index});
   std::vector<GpuStatus> gpus;
-  for (const Room* room : select_gpus({.gpus = ids, .visible_gpus = visible_gpus()}, rooms)) {
-    gpus.push_back(present[room - rooms.data()]);
+  for (const GpuState* gpu_state :
+       select_gpus({.gpus = ids, .visible_gpus = visible_gpus()}, gpu_states)) {
+    gpus.push_back(present[gpu_state - gpu_states.data()]);
   }
   if (!ids.empty()) return gpus;
 

@@ -43,7 +43,7 @@ void require_owner(const char* role, const std::string& path, uid_t owner, uid_t
 }  // namespace
 
 std::optional<Directory> Directory::find(const char* role, const std::string& path,
-                                         const std::optional<Account>& account) {
+                                         const std::optional<Credentials>& account) {
   const uid_t user = account ? account->uid : geteuid();
   if (account) require_root_alone(parent_path(path));
   struct stat status {};
@@ -61,7 +61,7 @@ std::optional<Directory> Directory::find(const char* role, const std::string& pa
 }
 
 Directory Directory::make(const char* role, const std::string& path,
-                          const std::optional<Account>& account, mode_t mode) {
+                          const std::optional<Credentials>& account, mode_t mode) {
   if (!find(role, path, account)) {
     make_directory(parent_path(path), account ? 0755 : mode);
     if (mkdir(path.c_str(), mode) != 0 && errno != EEXIST) {

@@ -18,10 +18,10 @@ class Directory {
   // Nothing if it is not there. Throws unless it is a directory of the account's (without one, of
   // our own) or of root's. `role` names it in messages.
   static std::optional<Directory> find(const char* role, const std::string& path,
-                                       const std::optional<Account>& account);
+                                       const std::optional<Credentials>& account);
   // The same, creating it with `mode` if it is missing.
   static Directory make(const char* role, const std::string& path,
-                        const std::optional<Account>& account, mode_t mode);
+                        const std::optional<Credentials>& account, mode_t mode);
 
   const struct stat& status() const { return status_; }
 
@@ -39,13 +39,13 @@ class Directory {
   ~Directory();
 
  private:
-  Directory(Fd fd, const struct stat& status, const std::optional<Account>& account)
+  Directory(Fd fd, const struct stat& status, const std::optional<Credentials>& account)
       : fd_(std::move(fd)), status_(status), account_(account) {}
 
   Fd fd_;
   Fd lock_;
   struct stat status_;
-  std::optional<Account> account_;
+  std::optional<Credentials> account_;
 };
 
 }  // namespace gpuslice::mps

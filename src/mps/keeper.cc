@@ -88,7 +88,7 @@ void serve_as_keeper(const Fd& connection) {
     carry_variables(request, command.environment);
     const auto uid = parse_integer<uid_t>(field("uid"));
     const auto gid = parse_integer<gid_t>(field("gid"));
-    if (uid && gid) command.account = Account{*uid, *gid};
+    if (uid && gid) command.account = Credentials{*uid, *gid};
     const Milliseconds allowed(parse_integer<int>(field("milliseconds")).value_or(0));
     outcome = run(command, Deadline(allowed));
   } catch (const Error& error) {

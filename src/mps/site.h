@@ -19,7 +19,7 @@ struct Site {
   std::string log_directory;
   // Root runs the daemon, and every command to it, as this user, who gets both directories. Their
   // parents must be root's alone, and the user must be able to pass through them.
-  std::optional<Account> account;
+  std::optional<Credentials> account;
 };
 
 // CUDA_MPS_PIPE_DIRECTORY, or else a private directory of this user's that is the same in every

@@ -47,7 +47,7 @@ struct Reservation {
   }
 };
 
-struct Room {
+struct GpuState {
   GpuUuid gpu;
   int index = 0;
   Bytes total = 0;
@@ -82,10 +82,10 @@ struct Room {
 };
 
 // `gpu` must be among them.
-template <typename Rooms>
-auto& room_of(const GpuUuid& gpu, Rooms& rooms) {
-  return *std::find_if(rooms.begin(), rooms.end(),
-                       [&](const Room& room) { return room.gpu == gpu; });
+template <typename GpuStates>
+auto& state_of(const GpuUuid& gpu, GpuStates& gpu_states) {
+  return *std::find_if(gpu_states.begin(), gpu_states.end(),
+                       [&](const GpuState& gpu_state) { return gpu_state.gpu == gpu; });
 }
 
 // The agent's settings, as they bear on one request.

@@ -8,121 +8,128 @@ constexpr Bytes kGuessedMpsMemory = 512 * kMiB;
 // NVML's total in use is a little more than its processes add up to, for good.
 constexpr Bytes kNvmlNoise = 8 * kMiB;
 
-Bytes usable_in(Mode mode, bool whole, const Room& room, const Policy& policy) {
+Bytes usable_in(Mode mode, bool whole, const GpuState& gpu_state, const Policy& policy) {
   if (mode == Mode::kOverlap) {
-    const bool would_crowd = !room.mps && room.has(Mode::kIsolated);
-    return room.usable - room.mps_memory.value_or(would_crowd ? kGuessedMpsMemory : 0);
+    const bool would_crowd = !gpu_state.mps && gpu_state.has(Mode::kIsolated);
+    return gpu_state.usable - gpu_state.mps_memory.value_or(would_crowd ? kGuessedMpsMemory : 0);
   }
-  return displaces_mps(room, whole, policy) ? room.usable : usable_memory(room);
+  return displaces_mps(gpu_state, whole, policy) ? gpu_state.usable : usable_memory(gpu_state);
 }
 
-std::optional<Obstacle> mps_obstacle(const Demand& demand, const Room& room, const Policy& policy) {
-  if (!room.mps_problem.empty()) {
-    return Obstacle{Code::kMps, room.mps_problem_may_pass, "cannot use MPS: " + room.mps_problem};
+std::optional<Obstacle> mps_obstacle(const Demand& demand, const GpuState& gpu_state,
+                                     const Policy& policy) {
+  if (!gpu_state.mps_problem.empty()) {
+    return Obstacle{Code::kMps, gpu_state.mps_problem_may_pass,
+                    "cannot use MPS: " + gpu_state.mps_problem};
   }
-  const Compute compute = size_on(demand, Mode::kOverlap, room, policy).compute;
+  const Compute compute = size_on(demand, Mode::kOverlap, gpu_state, policy).compute;
   if (compute != 0 && compute < demand.processes * kLeastMpsCompute) {
     return Obstacle{Code::kMps, false, "cannot give a process under 1% of its SMs"};
   }
   int clients = demand.processes;
-  for (const Tenant& tenant : room.tenants) {
+  for (const Tenant& tenant : gpu_state.tenants) {
     if (tenant.mode == Mode::kOverlap) clients += tenant.processes;
   }
-  if (clients > room.mps_client_limit) {
-    return Obstacle{Code::kMps, demand.processes <= room.mps_client_limit,
+  if (clients > gpu_state.mps_client_limit) {
+    return Obstacle{Code::kMps, demand.processes <= gpu_state.mps_client_limit,
                     fmt::format("would have {} MPS clients, and the limit is {}", clients,
-                                room.mps_client_limit)};
+                                gpu_state.mps_client_limit)};
   }
-  if ((policy.mps_exclusive || room.exclusive) && room.has(Mode::kIsolated)) {
+  if ((policy.mps_exclusive || gpu_state.exclusive) && gpu_state.has(Mode::kIsolated)) {
     return Obstacle{Code::kMps, true, "has isolated jobs, which exclusive mode would lock out"};
   }
-  if (!room.mps || !room.has(Mode::kOverlap)) return std::nullopt;  // An idle one is replaced.
-  if (room.mps->user.value_or(policy.uid) != policy.uid) {
+  if (!gpu_state.mps || !gpu_state.has(Mode::kOverlap))
+    return std::nullopt;  // An idle one is replaced.
+  if (gpu_state.mps->user.value_or(policy.uid) != policy.uid) {
     return Obstacle{Code::kMps, true, "has an MPS server that serves another user"};
   }
-  if (room.mps->outdated) {
+  if (gpu_state.mps->outdated) {
     return Obstacle{Code::kMps, true, "has an MPS daemon that must restart with new settings"};
   }
-  if (std::ssize(room.mps->gpus) != demand.count()) {
+  if (std::ssize(gpu_state.mps->gpus) != demand.count()) {
     return Obstacle{Code::kMps, true, "has an MPS daemon that covers a different set of GPUs"};
   }
   return std::nullopt;
 }
 
-std::optional<Obstacle> occupancy_obstacle(const Demand& demand, Mode mode, const Room& room) {
+std::optional<Obstacle> occupancy_obstacle(const Demand& demand, Mode mode,
+                                           const GpuState& gpu_state) {
   const auto because = [](std::string text) { return Obstacle{.text = std::move(text)}; };
-  if (room.taken_whole()) return because("is taken whole");
-  if (demand.is_whole_gpu() && !room.tenants.empty()) {
-    const std::size_t count = room.tenants.size();
+  if (gpu_state.taken_whole()) return because("is taken whole");
+  if (demand.is_whole_gpu() && !gpu_state.tenants.empty()) {
+    const std::size_t count = gpu_state.tenants.size();
     return because(fmt::format("has {} slice{} on it", count, count == 1 ? "" : "s"));
   }
   if (mode == Mode::kIsolated &&
-      (room.exclusive ? !room.tenants.empty() : room.is_exclusive() && room.has(Mode::kOverlap))) {
+      (gpu_state.exclusive ? !gpu_state.tenants.empty()
+                           : gpu_state.is_exclusive() && gpu_state.has(Mode::kOverlap))) {
     return because("is in exclusive mode, and in use");
   }
   // These sizes follow what is usable, which must not turn them into scraps.
-  const Bytes tolerated = demand.is_whole_gpu() ? room.total / 4 : room.total / 8 * 7;
-  if (!demand.memory && room.unmanaged > tolerated) {
+  const Bytes tolerated = demand.is_whole_gpu() ? gpu_state.total / 4 : gpu_state.total / 8 * 7;
+  if (!demand.memory && gpu_state.unmanaged > tolerated) {
     return because(
-        fmt::format("has {} held by programs outside gpuslice", format_size(room.unmanaged)));
+        fmt::format("has {} held by programs outside gpuslice", format_size(gpu_state.unmanaged)));
   }
   return std::nullopt;
 }
 
-std::string describe_free(Bytes free, const Room& room) {
+std::string describe_free(Bytes free, const GpuState& gpu_state) {
   std::string text = fmt::format("has {} free", format_size(std::max<Bytes>(free, 0)));
-  if (room.unmanaged > kNvmlNoise) {
-    text += fmt::format(" (programs outside gpuslice hold {})", format_size(room.unmanaged));
+  if (gpu_state.unmanaged > kNvmlNoise) {
+    text += fmt::format(" (programs outside gpuslice hold {})", format_size(gpu_state.unmanaged));
   }
   return text;
 }
 
 }  // namespace
 
-Bytes usable_memory(const Room& room) {
-  return std::max<Bytes>(0, room.usable - (room.mps ? room.mps_memory.value_or(0) : 0));
+Bytes usable_memory(const GpuState& gpu_state) {
+  return std::max<Bytes>(0,
+                         gpu_state.usable - (gpu_state.mps ? gpu_state.mps_memory.value_or(0) : 0));
 }
 
-bool displaces_mps(const Room& room, bool whole, const Policy& policy) {
-  return room.mps && !room.has(Mode::kOverlap) &&
-         (whole || room.is_exclusive() || !policy.mps_kept_up);
+bool displaces_mps(const GpuState& gpu_state, bool whole, const Policy& policy) {
+  return gpu_state.mps && !gpu_state.has(Mode::kOverlap) &&
+         (whole || gpu_state.is_exclusive() || !policy.mps_kept_up);
 }
 
-Grant size_on(const Demand& demand, Mode mode, const Room& room, const Policy& policy) {
-  if (demand.memory) return {room.gpu, *demand.memory, demand.compute.value_or(0)};
+Grant size_on(const Demand& demand, Mode mode, const GpuState& gpu_state, const Policy& policy) {
+  if (demand.memory) return {gpu_state.gpu, *demand.memory, demand.compute.value_or(0)};
   const Fraction share = demand.share.value_or(Fraction{});
-  const Bytes usable = usable_in(mode, demand.is_whole_gpu(), room, policy);
-  return {room.gpu, std::max(kMiB, share.of(usable) / kMiB * kMiB),
+  const Bytes usable = usable_in(mode, demand.is_whole_gpu(), gpu_state, policy);
+  return {gpu_state.gpu, std::max(kMiB, share.of(usable) / kMiB * kMiB),
           std::max(1, static_cast<Compute>(share.of(kWholeGpu)))};
 }
 
-std::variant<Offer, Obstacle> make_offer(const Demand& demand, Mode mode, const Room& room,
+std::variant<Offer, Obstacle> make_offer(const Demand& demand, Mode mode, const GpuState& gpu_state,
                                          const Policy& policy) {
-  Grant grant = size_on(demand, mode, room, policy);
-  const Bytes usable = usable_in(mode, demand.is_whole_gpu(), room, policy);
-  if (!room.fault.empty()) return Obstacle{Code::kGpuFault, true, "is unhealthy: " + room.fault};
-  const Bytes most =
-      room.usable + room.unmanaged - (mode == Mode::kOverlap ? room.mps_memory.value_or(0) : 0);
+  Grant grant = size_on(demand, mode, gpu_state, policy);
+  const Bytes usable = usable_in(mode, demand.is_whole_gpu(), gpu_state, policy);
+  if (!gpu_state.fault.empty())
+    return Obstacle{Code::kGpuFault, true, "is unhealthy: " + gpu_state.fault};
+  const Bytes most = gpu_state.usable + gpu_state.unmanaged -
+                     (mode == Mode::kOverlap ? gpu_state.mps_memory.value_or(0) : 0);
   if (grant.memory > most) {
     return Obstacle{Code::kInvalid, false, fmt::format("can give at most {}", format_size(most))};
   }
   if (mode == Mode::kOverlap) {
-    if (auto obstacle = mps_obstacle(demand, room, policy)) return *obstacle;
+    if (auto obstacle = mps_obstacle(demand, gpu_state, policy)) return *obstacle;
   }
-  if (auto obstacle = occupancy_obstacle(demand, mode, room)) return *obstacle;
+  if (auto obstacle = occupancy_obstacle(demand, mode, gpu_state)) return *obstacle;
 
   // Usable memory drifts as the MPS server and other programs grow. That must not keep the last of
   // four quarters out, so a share that only just misses takes what is left.
-  const Bytes free = usable - room.sum(&Tenant::memory);
+  const Bytes free = usable - gpu_state.sum(&Tenant::memory);
   const bool only_just_misses = grant.memory > free && grant.memory - free <= usable / 100 &&
                                 grant.memory - free <= grant.memory / 10;
   if (!demand.memory && only_just_misses) grant.memory = free;
-  if (grant.memory > free) return Obstacle{.text = describe_free(free, room)};
+  if (grant.memory > free) return Obstacle{.text = describe_free(free, gpu_state)};
 
-  if (const Compute left = kWholeGpu - room.sum(&Tenant::compute); grant.compute > left) {
+  if (const Compute left = kWholeGpu - gpu_state.sum(&Tenant::compute); grant.compute > left) {
     return Obstacle{.text = fmt::format("has {} of its compute free", format_compute(left))};
   }
-  if (const auto& kept = room.reservation;
+  if (const auto& kept = gpu_state.reservation;
       kept && kept->holder != policy.ticket &&
       (grant.memory > kept->spare_memory || grant.compute > kept->spare_compute)) {
     return Obstacle{.text =
@@ -130,9 +137,9 @@ std::variant<Offer, Obstacle> make_offer(const Demand& demand, Mode mode, const 
   }
 
   const Bytes left_over = free - grant.memory;
-  const bool available_now = demand.memory
-                                 ? room.draining <= left_over
-                                 : room.draining <= (room.unsettled ? 0 : left_over) + kNvmlNoise;
+  const bool available_now =
+      demand.memory ? gpu_state.draining <= left_over
+                    : gpu_state.draining <= (gpu_state.unsettled ? 0 : left_over) + kNvmlNoise;
   return Offer{std::move(grant), left_over, available_now};
 }
 

@@ -21,16 +21,16 @@ struct Obstacle {
   std::string text;      // follows the GPU's name: "has 2 GiB free"
 };
 
-std::variant<Offer, Obstacle> make_offer(const Demand& demand, Mode mode, const Room& room,
+std::variant<Offer, Obstacle> make_offer(const Demand& demand, Mode mode, const GpuState& gpu_state,
                                          const Policy& policy);
 
 // The demand in bytes and compute on this GPU, whoever else is there.
-Grant size_on(const Demand& demand, Mode mode, const Room& room, const Policy& policy);
+Grant size_on(const Demand& demand, Mode mode, const GpuState& gpu_state, const Policy& policy);
 
 // What all of a GPU's slices may add up to, as it is now.
-Bytes usable_memory(const Room& room);
+Bytes usable_memory(const GpuState& gpu_state);
 
 // Whether an isolated job on this GPU has its idle MPS daemon stopped first.
-bool displaces_mps(const Room& room, bool whole, const Policy& policy);
+bool displaces_mps(const GpuState& gpu_state, bool whole, const Policy& policy);
 
 }  // namespace gpuslice

@@ -17,13 +17,13 @@ struct Choice {
 };
 
 struct Candidate {
-  const Room* room;
+  const GpuState* gpu_state;
   Choice choice;
   Offer offer;
 };
 
 struct Rejection {
-  const Room* room;
+  const GpuState* gpu_state;
   Obstacle obstacle;
 };
 
@@ -38,45 +38,46 @@ Choice first_choice(const Demand& demand, const Policy& policy) {
   return {policy.preferred_mode, policy.preference_reason};
 }
 
-std::variant<Candidate, Rejection> consider(const Demand& demand, const Room& room,
+std::variant<Candidate, Rejection> consider(const Demand& demand, const GpuState& gpu_state,
                                             const Policy& policy) {
   Choice choice = first_choice(demand, policy);
   const bool may_fall_back = !demand.mode && choice.mode == Mode::kOverlap;
-  if (may_fall_back && room.has(Mode::kIsolated) && !room.has(Mode::kOverlap)) {
+  if (may_fall_back && gpu_state.has(Mode::kIsolated) && !gpu_state.has(Mode::kOverlap)) {
     choice = {Mode::kIsolated, "the GPU's other jobs are isolated", true};
   }
-  auto offer = make_offer(demand, choice.mode, room, policy);
+  auto offer = make_offer(demand, choice.mode, gpu_state, policy);
   if (const auto* obstacle = std::get_if<Obstacle>(&offer);
       obstacle != nullptr && may_fall_back && !choice.is_fallback) {
     choice = {Mode::kIsolated,
               obstacle->code == Code::kMps ? "the GPU " + obstacle->text
                                            : "there is no room for an MPS server as well",
               true};
-    offer = make_offer(demand, choice.mode, room, policy);
+    offer = make_offer(demand, choice.mode, gpu_state, policy);
   }
-  if (auto* obstacle = std::get_if<Obstacle>(&offer)) return Rejection{&room, std::move(*obstacle)};
-  return Candidate{&room, std::move(choice), std::get<Offer>(std::move(offer))};
+  if (auto* obstacle = std::get_if<Obstacle>(&offer))
+    return Rejection{&gpu_state, std::move(*obstacle)};
+  return Candidate{&gpu_state, std::move(choice), std::get<Offer>(std::move(offer))};
 }
 
 // Lower is better.
 auto rank(const Candidate& candidate, const Demand& demand, const Policy& policy) {
-  const Room& room = *candidate.room;
+  const GpuState& gpu_state = *candidate.gpu_state;
   const Mode other = candidate.choice.mode == Mode::kOverlap ? Mode::kIsolated : Mode::kOverlap;
   // A share is cut from what is usable, so the fullest GPU could well give the meanest quarter.
   const Bytes sixteenths_lost =
-      demand.memory ? 0 : room.unmanaged * 16 / std::max(room.total, kMiB);
-  const bool starts_or_stops_mps = room.mps.has_value() == (other == Mode::kOverlap);
-  return std::tuple(policy.tired_of_draining && !candidate.offer.available_now, room.has(other),
-                    candidate.choice.is_fallback, sixteenths_lost, candidate.offer.left_over,
-                    starts_or_stops_mps, room.index);
+      demand.memory ? 0 : gpu_state.unmanaged * 16 / std::max(gpu_state.total, kMiB);
+  const bool starts_or_stops_mps = gpu_state.mps.has_value() == (other == Mode::kOverlap);
+  return std::tuple(policy.tired_of_draining && !candidate.offer.available_now,
+                    gpu_state.has(other), candidate.choice.is_fallback, sixteenths_lost,
+                    candidate.offer.left_over, starts_or_stops_mps, gpu_state.index);
 }
 
 // A GPU has one MPS daemon, so a job in mode overlap takes exactly the GPUs of a daemon that is in
 // use, or only GPUs that have none in use. Other jobs have no such constraint: one empty key.
 std::vector<GpuUuid> daemon_in_use(const Candidate& candidate) {
-  const Room& room = *candidate.room;
-  const bool joins = candidate.choice.mode == Mode::kOverlap && room.has(Mode::kOverlap);
-  return joins && room.mps ? room.mps->gpus : std::vector<GpuUuid>();
+  const GpuState& gpu_state = *candidate.gpu_state;
+  const bool joins = candidate.choice.mode == Mode::kOverlap && gpu_state.has(Mode::kOverlap);
+  return joins && gpu_state.mps ? gpu_state.mps->gpus : std::vector<GpuUuid>();
 }
 
 std::optional<Plan> pick(const std::vector<Candidate>& ranked, const Demand& demand) {
@@ -101,7 +102,7 @@ std::string list_reasons(const std::vector<Rejection>& rejections) {
     if (!seen.insert(text).second) continue;
     std::vector<std::string> indices;
     for (const Rejection& other : rejections) {
-      if (other.obstacle.text == text) indices.push_back(std::to_string(other.room->index));
+      if (other.obstacle.text == text) indices.push_back(std::to_string(other.gpu_state->index));
     }
     parts.push_back(fmt::format("{} {} {}", indices.size() == 1 ? "GPU" : "each of GPUs",
                                 join(indices, ","), text));
@@ -145,17 +146,17 @@ Refusal explain(const Demand& demand, const std::vector<Rejection>& rejections,
 
 }  // namespace
 
-Placement place(const Demand& demand, std::span<const Room> rooms, const Policy& policy) {
-  std::vector<const Room*> selected;
+Placement place(const Demand& demand, std::span<const GpuState> gpu_states, const Policy& policy) {
+  std::vector<const GpuState*> selected;
   try {
-    selected = select_gpus(demand, rooms);
+    selected = select_gpus(demand, gpu_states);
   } catch (const Error& error) {
     return Refusal{error, false};
   }
   std::vector<Candidate> candidates;
   std::vector<Rejection> rejections;
-  for (const Room* room : selected) {
-    auto verdict = consider(demand, *room, policy);
+  for (const GpuState* gpu_state : selected) {
+    auto verdict = consider(demand, *gpu_state, policy);
     if (auto* candidate = std::get_if<Candidate>(&verdict)) {
       candidates.push_back(std::move(*candidate));
     } else {
@@ -171,15 +172,16 @@ Placement place(const Demand& demand, std::span<const Room> rooms, const Policy&
   return explain(demand, rejections, candidates.size());
 }
 
-void move_in(const Plan& plan, Ticket ticket, Tenant tenant, std::span<Room> rooms) {
+void move_in(const Plan& plan, Ticket ticket, Tenant tenant, std::span<GpuState> gpu_states) {
   tenant.mode = plan.mode;
   tenant.whole = plan.whole;
   for (const Grant& grant : plan.grants) {
     tenant.memory = grant.memory;
     tenant.compute = grant.compute;
-    Room& room = room_of(grant.gpu, rooms);
-    room.tenants.push_back(tenant);
-    if (room.reservation && room.reservation->holder != ticket) room.reservation->draw_down(tenant);
+    GpuState& gpu_state = state_of(grant.gpu, gpu_states);
+    gpu_state.tenants.push_back(tenant);
+    if (gpu_state.reservation && gpu_state.reservation->holder != ticket)
+      gpu_state.reservation->draw_down(tenant);
   }
 }
 

@@ -26,9 +26,9 @@ using Placement = std::variant<Plan, Refusal>;
 
 // Best fit: of the GPUs with room, those that are left fullest. Before that it avoids mixing modes
 // on a GPU, and keeps to the preferred mode. Each grant lies on one GPU.
-Placement place(const Demand& demand, std::span<const Room> rooms, const Policy& policy);
+Placement place(const Demand& demand, std::span<const GpuState> gpu_states, const Policy& policy);
 
 // Enters a plan in the rooms, so that the next placement allows for it.
-void move_in(const Plan& plan, Ticket ticket, Tenant tenant, std::span<Room> rooms);
+void move_in(const Plan& plan, Ticket ticket, Tenant tenant, std::span<GpuState> gpu_states);
 
 }  // namespace gpuslice

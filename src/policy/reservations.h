@@ -18,24 +18,24 @@ struct Waiter {
   Policy policy;
 };
 
-class Claims {
+class Reservations {
  public:
   void note_departure(const GpuUuid& gpu, SliceId newest);
 
   // Before a pass: marks in each room what must be left for its holder.
-  void reserve(std::span<Room> rooms) const;
+  void reserve(std::span<GpuState> gpu_states) const;
 
   // After a pass, given those that still wait. A claim that has fallen vacant goes to the user who
   // has gone longest without one. Returns whether room that was being kept has been let go.
-  bool assign(std::vector<Waiter> waiters, std::span<const Room> rooms);
+  bool assign(std::vector<Waiter> waiters, std::span<const GpuState> gpu_states);
 
  private:
-  struct Claim {
+  struct Hold {
     Waiter holder;
     std::optional<SliceId> kept_since;  // Later slices must fit beside the holder.
   };
 
-  std::map<GpuUuid, Claim> claims_;
+  std::map<GpuUuid, Hold> holds_;
   std::map<uid_t, std::uint64_t> last_turn_;
   std::uint64_t turns_ = 0;
 };

@@ -9,6 +9,7 @@ namespace gpuslice {
 
 // The GPUs that a demand may use: those it names, in its order, or else all that it can see.
 // Throws if it names an unknown, ambiguous or hidden one, or if there are too few.
-std::vector<const Room*> select_gpus(const Demand& demand, std::span<const Room> rooms);
+std::vector<const GpuState*> select_gpus(const Demand& demand,
+                                         std::span<const GpuState> gpu_states);
 
 }  // namespace gpuslice

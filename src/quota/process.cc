@@ -2,12 +2,12 @@
 
 namespace gpuslice::quota {
 
-Gpu* Job::current_gpu() const {
+Gpu* Process::current_gpu() const {
   CUdevice device = 0;
   return REAL(cuCtxGetDevice)(&device) == CUDA_SUCCESS ? gpu(device) : nullptr;
 }
 
-Gpu* Job::gpu_of(CUstream stream) const {
+Gpu* Process::gpu_of(CUstream stream) const {
   if (gpu_count_ == 1) return gpus_;
   CUcontext context = nullptr;
   if (REAL(cuStreamGetCtx)(stream, &context) != CUDA_SUCCESS || context == current_handle() ||
@@ -19,20 +19,20 @@ Gpu* Job::gpu_of(CUstream stream) const {
   return gpu;
 }
 
-void Job::expect_overhead() {
+void Process::expect_overhead() {
   synchronisations_ = 0;
   for (Gpu& gpu : gpus()) gpu.expect_overhead();
 }
 
 // A launch hook is too hot to notice a kernel's first run. So look again after the 1st, 2nd, 4th
 // and so on synchronisation since code was last loaded, and in the end stop looking.
-void Job::count_synchronisation() {
+void Process::count_synchronisation() {
   if (!std::has_single_bit(++synchronisations_)) return;
   if (expects_release_) measure_all();
   for (Gpu& gpu : gpus()) gpu.expect_overhead();
 }
 
-Job::Excess Job::measure_all() {
+Process::Excess Process::measure_all() {
   Excess excess;
   const Locked locked(lock);
   for (Gpu& gpu : gpus()) {
@@ -41,14 +41,14 @@ Job::Excess Job::measure_all() {
   return excess;
 }
 
-void Job::report_once(CUresult error) {
+void Process::report_once(CUresult error) {
   const ledger::Terms& now = terms.get();
   if (now.mode == ledger::Mode::kOverlap && !has_reported_mps_.exchange(true)) {
     report_mps_failure(now, error);
   }
 }
 
-Context* Job::obtain_context(Gpu& gpu, bool is_primary) {
+Context* Process::obtain_context(Gpu& gpu, bool is_primary) {
   for (Context* context = contexts_; context != nullptr; context = context->next) {
     const bool is_free = !context->is_charged && context->handle == nullptr;
     if (context->gpu == &gpu && context->is_primary == is_primary && (is_primary || is_free)) {
@@ -64,7 +64,7 @@ Context* Job::obtain_context(Gpu& gpu, bool is_primary) {
 // A context that no hook saw being made. If the primary context is active, this is that one or a
 // green context, whose memory is the primary's. Otherwise it came from an interface that we do not
 // know, such as OpenGL's.
-Context* Job::adopt_context(CUcontext handle) {
+Context* Process::adopt_context(CUcontext handle) {
   Gpu* gpu = current_gpu();
   if (gpu == nullptr) return nullptr;
   const bool is_active = is_primary_active(gpu->device());
@@ -78,7 +78,7 @@ Context* Job::adopt_context(CUcontext handle) {
   return context;
 }
 
-CUresult Job::charge_context(Context& context, const Listing* listed) {
+CUresult Process::charge_context(Context& context, const Listing* listed) {
   Gpu& gpu = *context.gpu;
   const Listing nobody;
   const Listing& before = listed != nullptr ? *listed : nobody;
@@ -98,7 +98,7 @@ CUresult Job::charge_context(Context& context, const Listing* listed) {
   return charge.fits ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
 }
 
-void Job::refund_context(Context& context) {
+void Process::refund_context(Context& context) {
   allocations.refund_all(context);
   if (std::exchange(context.is_charged, false)) context.gpu->remove_context(context.bytes);
   if (!context.is_primary) context.handle = nullptr;

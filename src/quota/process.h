@@ -22,10 +22,10 @@ struct Mapping {
 };
 
 // A forked child abandons its parent's, locks and all, and makes its own if it starts CUDA.
-class Job {
+class Process {
  public:
   // Null in a process that nothing limits, or that has not started CUDA. Never changes back.
-  static Job* running() { return running_.load(std::memory_order_acquire); }
+  static Process* running() { return running_.load(std::memory_order_acquire); }
 
   // Starts the driver within the limits.
   static CUresult start(unsigned flags);
@@ -34,7 +34,7 @@ class Job {
   // back. An error means that the process is limited and cannot be held to it.
   [[gnu::cold]] static CUresult start_late();
 
-  explicit Job(const ledger::Terms& first) : terms(first) {}
+  explicit Process(const ledger::Terms& first) : terms(first) {}
 
   // These need no lock.
   std::span<Gpu> gpus() const { return {gpus_, gpu_count_}; }
@@ -138,7 +138,7 @@ class Job {
   void count_synchronisation();
   [[gnu::cold]] void report_once(CUresult error);
 
-  static inline constinit std::atomic<Job*> running_ = nullptr;
+  static inline constinit std::atomic<Process*> running_ = nullptr;
 
   Gpu* gpus_ = nullptr;  // by CUDA ordinal
   std::size_t gpu_count_ = 0;
@@ -152,30 +152,30 @@ class Job {
 
 // The frame of a hook: runs `limited(job)` in a limited process, and `plain()` in any other.
 template <typename Plain, typename Limited>
-CUresult with_job(Plain plain, Limited limited) {
-  if (Job::running() == nullptr) [[unlikely]] {
-    if (const CUresult error = Job::start_late()) return error;
+CUresult with_process(Plain plain, Limited limited) {
+  if (Process::running() == nullptr) [[unlikely]] {
+    if (const CUresult error = Process::start_late()) return error;
   }
-  Job* job = Job::running();
-  return job != nullptr ? job->watch(limited(*job)) : plain();
+  Process* process = Process::running();
+  return process != nullptr ? process->watch(limited(*process)) : plain();
 }
 
 // For a call that takes no memory, and so must reach the driver even if the job could not start.
 template <typename Plain, typename Limited>
 CUresult if_running(Plain plain, Limited limited) {
-  Job* job = Job::running();
-  return job != nullptr ? job->watch(limited(*job)) : plain();
+  Process* process = Process::running();
+  return process != nullptr ? process->watch(limited(*process)) : plain();
 }
 
 // For a call that makes the driver take memory without saying how much: if it turns out not to fit,
 // calls `undo()` and refuses it.
 template <typename Undo>
-CUresult admit_overhead(Job& job, const char* purpose, Undo undo) {
-  const Job::Excess excess = job.measure_all();
+CUresult admit_overhead(Process& process, const char* purpose, Undo undo) {
+  const Process::Excess excess = process.measure_all();
   if (excess.gpu == nullptr) return CUDA_SUCCESS;
   undo();
-  job.measure_all();
-  return job.locked([&] { return excess.gpu->refuse(excess.bytes, purpose); });
+  process.measure_all();
+  return process.locked([&] { return excess.gpu->refuse(excess.bytes, purpose); });
 }
 
 inline CUcontext current_handle() {

@@ -1,4 +1,4 @@
-// How a process comes to be a Job: what happens around the driver's cuInit.
+// How a process comes to be a Process: what happens around the driver's cuInit.
 
 #include <pthread.h>
 
@@ -112,7 +112,7 @@ CUresult start_driver(const ledger::Terms& terms, const Selection& selection, un
 
 }  // namespace
 
-CUresult Job::start(unsigned flags) {
+CUresult Process::start(unsigned flags) {
   // A profiler that the driver loads as it starts may come back here on the same thread.
   if (running() != nullptr || outcome.is_unlimited || outcome.starter == pthread_self()) {
     return REAL(cuInit)(flags);
@@ -139,7 +139,7 @@ CUresult Job::start(unsigned flags) {
   return result;
 }
 
-CUresult Job::start_once(unsigned flags) {
+CUresult Process::start_once(unsigned flags) {
   if (outcome.failure != CUDA_SUCCESS) return outcome.failure;
   if (running() != nullptr) return REAL(cuInit)(flags);
   if (source.origin() == Origin::kNone) {
@@ -159,13 +159,13 @@ CUresult Job::start_once(unsigned flags) {
   return result;
 }
 
-CUresult Job::start_late() {
+CUresult Process::start_late() {
   int count = 0;
   if (outcome.is_unlimited || REAL(cuDeviceGetCount)(&count) != CUDA_SUCCESS) return CUDA_SUCCESS;
   return start(0);
 }
 
-CUresult Job::establish(ledger::Terms& terms, const Selection& selection) {
+CUresult Process::establish(ledger::Terms& terms, const Selection& selection) {
   int found = 0;
   if (const CUresult error = REAL(cuDeviceGetCount)(&found)) return error;
   const auto count = static_cast<std::size_t>(found);
@@ -182,10 +182,10 @@ CUresult Job::establish(ledger::Terms& terms, const Selection& selection) {
               : Attachment::kAttached;
   if (attachment == Attachment::kDetached) return report_mps_failure(terms, CUDA_SUCCESS);
 
-  Job* job = make<Job>(terms);
+  Process* process = make<Process>(terms);
   Gpu* gpus = allocate<Gpu>(count + 1);
-  if (job == nullptr || gpus == nullptr) {
-    deallocate(job);
+  if (process == nullptr || gpus == nullptr) {
+    deallocate(process);
     deallocate(gpus);
     return CUDA_ERROR_OUT_OF_MEMORY;
   }
@@ -193,18 +193,18 @@ CUresult Job::establish(ledger::Terms& terms, const Selection& selection) {
     std::size_t size = ledger::kMaxBytes;
     REAL(cuDeviceTotalMem_v2)(&size, device);
     const std::size_t record = records.indices[device];
-    new (&gpus[device]) Gpu(device, in_slice ? record : device, record, size, job->terms,
-                            job->identity_, overlap || is_mps_enabled(device));
+    new (&gpus[device]) Gpu(device, in_slice ? record : device, record, size, process->terms,
+                            process->identity_, overlap || is_mps_enabled(device));
   }
-  job->gpus_ = gpus;
-  job->gpu_count_ = count;
-  job->attachment_ = attachment;
+  process->gpus_ = gpus;
+  process->gpu_count_ = count;
+  process->attachment_ = attachment;
 
   source.view().settle();
-  running_ = job;
+  running_ = process;
   launch_gate.unpaced = UINT64_MAX;
   launch_gate.generation = &source.view().head().generation;
-  pace::started(*job);
+  pace::started(*process);
   return CUDA_SUCCESS;
 }
 

@@ -55,7 +55,8 @@ Gpus::Gpus() {
        lines_from({{installed_program("gpuslice"), kSurveyCommand}, mps::clean_environment()})) {
     const std::vector<std::string> fields = words(line);
     if (fields.size() != 3) continue;
-    rooms_.push_back({.gpu = {fields[0]}, .index = parse_integer<int>(fields[1]).value_or(-1)});
+    gpu_states_.push_back(
+        {.gpu = {fields[0]}, .index = parse_integer<int>(fields[1]).value_or(-1)});
     capabilities_.push_back(parse_integer<int>(fields[2]).value_or(0));
   }
 }
@@ -66,18 +67,19 @@ std::vector<std::string> Gpus::select(Environment environment,
   Demand demand{.gpus = ids, .visible_gpus = visible_gpus(environment)};
   if (ids.empty() && demand.visible_gpus) demand.gpus = *demand.visible_gpus;  // in its order
   std::vector<std::string> uuids;
-  for (const Room* room : select_gpus(demand, rooms_)) uuids.push_back(room->gpu.text);
+  for (const GpuState* gpu_state : select_gpus(demand, gpu_states_))
+    uuids.push_back(gpu_state->gpu.text);
   return uuids;
 }
 
 void Gpus::require_capable(const std::vector<std::string>& uuids) const {
-  for (std::size_t i = 0; i < rooms_.size(); ++i) {
+  for (std::size_t i = 0; i < gpu_states_.size(); ++i) {
     const int capability = capabilities_[i];
     if (capability == 0 || capability >= kVolta) continue;
-    if (std::ranges::count(uuids, rooms_[i].gpu.text) == 0) continue;
+    if (std::ranges::count(uuids, gpu_states_[i].gpu.text) == 0) continue;
     throw Error(Code::kMps,
                 fmt::format("GPU {} has compute capability {}.{}, and MPS with limits needs 7.0",
-                            rooms_[i].index, capability / 10, capability % 10),
+                            gpu_states_[i].index, capability / 10, capability % 10),
                 "use a Volta or later GPU, or go without MPS");
   }
 }

@@ -33,7 +33,7 @@ class Gpus {
   void require_capable(const std::vector<std::string>& uuids) const;
 
  private:
-  std::vector<Room> rooms_;
+  std::vector<GpuState> gpu_states_;
   std::vector<int> capabilities_;
 };
 

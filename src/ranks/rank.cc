@@ -166,12 +166,12 @@ Rank::Rank(const Options& options) {
   set(mps::kPipeVariable, daemon.site().pipe_directory);
 
   const Roster& roster = roster_.emplace(Roster::of(daemon.site().pipe_directory));
-  watcher_ = start_watcher(roster, seat_);
-  roster.join(seat_);
+  watcher_ = start_watcher(roster, membership_);
+  roster.join(membership_);
   try {
     const auto held = roster.lock();
     Admission{roster, daemon, settings, machine}.run();
-    roster.admit(seat_);
+    roster.admit(membership_);
   } catch (const Error&) {
     try {
       leave();
@@ -182,8 +182,8 @@ Rank::Rank(const Options& options) {
 }
 
 void Rank::leave() {
-  if (!roster_ || seat_.process.pid != getpid() || cuda_has_started()) return;
-  roster_->leave(seat_);
+  if (!roster_ || membership_.process.pid != getpid() || cuda_has_started()) return;
+  roster_->leave(membership_);
   shutdown(watcher_.get(), SHUT_RDWR);  // Closing would not do: forked children have it too.
 }
 

@@ -41,7 +41,7 @@ class Rank {
 
  private:
   std::vector<std::string> variables_;
-  Seat seat_ = Seat::next();
+  Membership membership_ = Membership::next();
   std::optional<Roster> roster_;  // nothing inside a slice
   Fd watcher_;
 };

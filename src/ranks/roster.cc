@@ -62,22 +62,22 @@ std::vector<std::string> read_lines(const std::string& path) {
 
 }  // namespace
 
-Seat Seat::next() {
+Membership Membership::next() {
   static std::atomic<unsigned> taken;
   return {Process::self(), taken++};
 }
 
-std::optional<Seat> Seat::parse(const std::string& text) {
+std::optional<Membership> Membership::parse(const std::string& text) {
   const std::vector<std::string> fields = split(text, '.');
   if (fields.size() != 3) return std::nullopt;
   const auto pid = parse_integer<pid_t>(fields[0]);
   const auto start_time = parse_integer<std::uint64_t>(fields[1]);
   const auto number = parse_integer<unsigned>(fields[2]);
   if (!pid || !start_time || !number) return std::nullopt;
-  return Seat{{*pid, *start_time}, *number};
+  return Membership{{*pid, *start_time}, *number};
 }
 
-std::string Seat::text() const {
+std::string Membership::text() const {
   return fmt::format("{}.{}.{}", process.pid, process.start_time, number);
 }
 
@@ -87,12 +87,12 @@ Roster Roster::of(const std::string& pipe_directory) {
 
 std::string Roster::private_pipe_directory(const std::string& job) { return place_for("job", job); }
 
-std::string Roster::file(std::string_view state, const Seat& seat) const {
-  return fmt::format("{}/{}.{}", path_, state, seat.text());
+std::string Roster::file(std::string_view state, const Membership& membership) const {
+  return fmt::format("{}/{}.{}", path_, state, membership.text());
 }
 
-void Roster::join(const Seat& seat) const {
-  const std::string path = file(kWaiting, seat);
+void Roster::join(const Membership& membership) const {
+  const std::string path = file(kWaiting, membership);
   const auto created = [&] {  // The last rank out may remove the directory in between.
     if (mkdir(path_.c_str(), 0700) != 0 && errno != EEXIST) throw_errno("create", path_);
     if (Fd(open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600))) return true;
@@ -102,15 +102,15 @@ void Roster::join(const Seat& seat) const {
   if (!Deadline(5s).ask_until(created)) throw_errno("create", path, ENOENT);
 }
 
-bool Roster::has(const Seat& seat) const {
-  return access(file(kWaiting, seat).c_str(), F_OK) == 0 ||
-         access(file(kInside, seat).c_str(), F_OK) == 0;
+bool Roster::has(const Membership& membership) const {
+  return access(file(kWaiting, membership).c_str(), F_OK) == 0 ||
+         access(file(kInside, membership).c_str(), F_OK) == 0;
 }
 
-void Roster::leave(const Seat& seat) const {
+void Roster::leave(const Membership& membership) const {
   const auto held = lock();
-  if (!has(seat)) return;  // Another rank found it dead, and took over its duty.
-  if (count_living(kWaiting, seat) + count_living(kInside, seat) == 0) {
+  if (!has(membership)) return;  // Another rank found it dead, and took over its duty.
+  if (count_living(kWaiting, membership) + count_living(kInside, membership) == 0) {
     const bool is_private = parent_path(pipe_directory_) == parent_path(path_) &&
                             base_name(pipe_directory_).starts_with("job-");
     stop_own_daemon();
@@ -118,7 +118,7 @@ void Roster::leave(const Seat& seat) const {
     if (is_private && !read_file(file(kFailureFile))) remove_tree(pipe_directory_);
   }
   // Last, so that if this process is killed on the way, its watcher finishes the job.
-  for (const std::string_view state : {kWaiting, kInside}) unlink(file(state, seat).c_str());
+  for (const std::string_view state : {kWaiting, kInside}) unlink(file(state, membership).c_str());
   rmdir(path_.c_str());
 }
 
@@ -131,10 +131,10 @@ void Roster::sweep() const {
     struct stat status {};
     if (stat(other.path_.c_str(), &status) != 0) continue;
     if (std::time(nullptr) - status.st_mtime < kSecondsToReadLogs) continue;
-    const Seat seat = Seat::next();
+    const Membership membership = Membership::next();
     other.forget_failure();
-    other.join(seat);
-    other.leave(seat);  // as the last one out, unless the job still runs
+    other.join(membership);
+    other.leave(membership);  // as the last one out, unless the job still runs
   }
 }
 
@@ -147,18 +147,20 @@ std::optional<mps::Directory> Roster::lock() const {
   return directory;
 }
 
-void Roster::admit(const Seat& seat) const {
-  const std::string inside = file(kInside, seat);
-  if (rename(file(kWaiting, seat).c_str(), inside.c_str()) != 0) throw_errno("create", inside);
+void Roster::admit(const Membership& membership) const {
+  const std::string inside = file(kInside, membership);
+  if (rename(file(kWaiting, membership).c_str(), inside.c_str()) != 0)
+    throw_errno("create", inside);
 }
 
 // It removes the files of the dead as it goes.
-int Roster::count_living(std::string_view state, const std::optional<Seat>& except) const {
+int Roster::count_living(std::string_view state, const std::optional<Membership>& except) const {
   int living = 0;
   for (const std::string& name : list_directory(path_)) {
-    const auto seat = Seat::parse(name.substr(name.find('.') + 1));
-    if (!seat || !name.starts_with(state) || (except && seat->text() == except->text())) continue;
-    if (seat->process.alive()) {
+    const auto membership = Membership::parse(name.substr(name.find('.') + 1));
+    if (!membership || !name.starts_with(state) || (except && membership->text() == except->text()))
+      continue;
+    if (membership->process.alive()) {
       ++living;
     } else {
       unlink(file(name).c_str());
@@ -173,7 +175,7 @@ std::optional<OwnDaemon> Roster::own_daemon() const {
   const std::vector<std::string> lines = read_lines(file(kDaemonFile));
   if (lines.size() != 2) return std::nullopt;
   OwnDaemon own{.settings = lines[1]};
-  if (const auto seat = Seat::parse(lines[0])) own.process = seat->process;
+  if (const auto membership = Membership::parse(lines[0])) own.process = membership->process;
   // If all the ranks and watchers were killed, somebody else may have started one there since.
   const auto running = mps::Daemon({pipe_directory_}).instance();
   if (!own.process || !running || running->process == own.process) return own;
@@ -186,7 +188,7 @@ void Roster::set_own_daemon(const std::optional<OwnDaemon>& daemon) const {
     unlink(file(kDaemonFile).c_str());
     return;
   }
-  const std::string process = daemon->process ? Seat{*daemon->process}.text() : "";
+  const std::string process = daemon->process ? Membership{*daemon->process}.text() : "";
   write_lines(file(kDaemonFile), {process, daemon->settings});
 }
 
@@ -199,14 +201,14 @@ void Roster::stop_own_daemon() const {
 void Roster::record_failure(const Error& error, const std::string& settings) const {
   write_lines(file(kFailureFile), {std::to_string(ticks_now()), settings,
                                    std::to_string(static_cast<int>(error.code())),
-                                   printable(error.what()), Seat{Process::self()}.text()});
+                                   printable(error.what()), Membership{Process::self()}.text()});
 }
 
 void Roster::throw_shared_failure(const std::string& settings) const {
   enum Line { kTime, kSettings, kCode, kMessage, kFirstTold };
   std::vector<std::string> lines = read_lines(file(kFailureFile));
   if (lines.size() <= kFirstTold || lines[kSettings] != settings) return;
-  const Seat self{Process::self()};
+  const Membership self{Process::self()};
   const auto time = parse_integer<std::uint64_t>(lines[kTime]).value_or(0);
   const bool recent = ticks_now() - time < kFailureSeconds * sysconf(_SC_CLK_TCK);
   const bool told = std::count(lines.begin() + kFirstTold, lines.end(), self.text()) > 0;

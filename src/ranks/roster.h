@@ -21,12 +21,12 @@
 namespace gpuslice::ranks {
 
 // A process may enter more than once, and each time it takes another seat.
-struct Seat {
+struct Membership {
   Process process;
   unsigned number = 0;
 
-  static Seat next();  // for this process
-  static std::optional<Seat> parse(const std::string& text);
+  static Membership next();  // for this process
+  static std::optional<Membership> parse(const std::string& text);
   std::string text() const;
 };
 
@@ -47,10 +47,10 @@ class Roster {
   const std::string& path() const { return path_; }
   const std::string& pipe_directory() const { return pipe_directory_; }
 
-  void join(const Seat& seat) const;
-  bool has(const Seat& seat) const;
+  void join(const Membership& membership) const;
+  bool has(const Membership& membership) const;
   // The last to leave stops the daemon, if it is the ranks' own. Doing it twice does no harm.
-  void leave(const Seat& seat) const;
+  void leave(const Membership& membership) const;
 
   // Removes what this user's other jobs left a day ago or more: the logs of a start that failed, or
   // everything, if their watchers were killed with them.
@@ -59,7 +59,7 @@ class Roster {
   // The rest need the lock, which is held until the result is destroyed. Join first.
   [[nodiscard]] std::optional<mps::Directory> lock() const;
 
-  void admit(const Seat& seat) const;
+  void admit(const Membership& membership) const;
   bool anyone_inside() const;
 
   std::optional<OwnDaemon> own_daemon() const;
@@ -74,8 +74,8 @@ class Roster {
 
  private:
   std::string file(std::string_view name) const { return fmt::format("{}/{}", path_, name); }
-  std::string file(std::string_view state, const Seat& seat) const;
-  int count_living(std::string_view state, const std::optional<Seat>& except = {}) const;
+  std::string file(std::string_view state, const Membership& membership) const;
+  int count_living(std::string_view state, const std::optional<Membership>& except = {}) const;
 
   std::string path_;
   std::string pipe_directory_;

@@ -7,9 +7,9 @@
 
 namespace gpuslice::ranks {
 
-Fd start_watcher(const Roster& roster, const Seat& seat) {
+Fd start_watcher(const Roster& roster, const Membership& membership) {
   Fd channel = start_detached({{installed_program("gpuslice"), kWatchCommand, roster.path(),
-                                roster.pipe_directory(), seat.text()},
+                                roster.pipe_directory(), membership.text()},
                                mps::clean_environment()});
   char greeting = 0;
   if (!Deadline(30s).wait_for(channel.get(), POLLIN) || read(channel.get(), &greeting, 1) != 1) {
@@ -19,7 +19,7 @@ Fd start_watcher(const Roster& roster, const Seat& seat) {
   return channel;
 }
 
-void watch(const Roster& roster, const Seat& seat) {
+void watch(const Roster& roster, const Membership& membership) {
   // Slurm and systemd signal every process of a job, and this one has to be the last to go.
   for (const int number : {SIGHUP, SIGINT, SIGPIPE, SIGTERM, SIGUSR1, SIGUSR2}) {
     signal(number, SIG_IGN);
@@ -31,15 +31,15 @@ void watch(const Roster& roster, const Seat& seat) {
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): this rank's own tidying comes first.
   }
 
-  const Fd death = seat.process.watch();
+  const Fd death = membership.process.watch();
   std::array<pollfd, 2> events{{{STDIN_FILENO, 0, 0}, {death.get(), POLLIN, 0}}};
-  while (seat.process.alive()) {
+  while (membership.process.alive()) {
     poll(events.data(), events.size(), death ? -1 : 200);
     if (events[0].revents == 0) continue;
-    if (!roster.has(seat)) return;
+    if (!roster.has(membership)) return;
     events[0].fd = -1;  // It has run another program, or it stays a member until it exits.
   }
-  roster.leave(seat);
+  roster.leave(membership);
 }
 
 }  // namespace gpuslice::ranks

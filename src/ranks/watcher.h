@@ -11,8 +11,8 @@ namespace gpuslice::ranks {
 inline constexpr const char* kWatchCommand = "watch-rank";
 
 // The watcher ends after the rank does, or once the rank has left and has shut the result down.
-Fd start_watcher(const Roster& roster, const Seat& seat);
+Fd start_watcher(const Roster& roster, const Membership& membership);
 
-void watch(const Roster& roster, const Seat& seat);
+void watch(const Roster& roster, const Membership& membership);
 
 }  // namespace gpuslice::ranks

@@ -39,8 +39,8 @@ Ids free_ids(const Catalogue& catalogue, const std::vector<Booking>& held) {
   const Inventory inventory = take_inventory(catalogue, held, {});
   Ids ids;
   for (const auto& [id, healthy] : inventory.at(resource)) {
-    const auto holds = [one = Allotment{resource, {id}}](const Booking& booking) {
-      return booking.allotment.overlaps(one);
+    const auto holds = [one = DeviceIds{resource, {id}}](const Booking& booking) {
+      return booking.device_ids.overlaps(one);
     };
     if (healthy && std::ranges::none_of(held, holds)) ids.insert(id);
   }
@@ -49,11 +49,12 @@ Ids free_ids(const Catalogue& catalogue, const std::vector<Booking>& held) {
 
 // Whether the agent's placement has room for all of them at once.
 bool all_fit(const std::vector<Booking>& bookings) {
-  std::vector<Room> rooms{{{"GPU-b"}, 0, kUsable, 0, kUsable}, {{"GPU-a"}, 1, kUsable, 0, kUsable}};
+  std::vector<GpuState> gpu_states{{{"GPU-b"}, 0, kUsable, 0, kUsable},
+                                   {{"GPU-a"}, 1, kUsable, 0, kUsable}};
   for (const Booking& booking : bookings) {
-    const Placement placement = place(booking.request.demand, rooms, {});
+    const Placement placement = place(booking.request.demand, gpu_states, {});
     if (!std::holds_alternative<Plan>(placement)) return false;
-    move_in(std::get<Plan>(placement), 0, {}, rooms);
+    move_in(std::get<Plan>(placement), 0, {}, gpu_states);
   }
   return true;
 }
@@ -67,7 +68,7 @@ TEST(Inventory, WhateverIsOfferedFitsBesideWhatWasAdmittedUnderEarlierConfigurat
   int admitted = 0;
   for (int step = 0; step < 1500; ++step) {
     const Catalogue& catalogue = catalogues[random() % catalogues.size()];
-    const Offer& offer = catalogue.offers.front();
+    const Resource& offer = catalogue.offers.front();
     const Ids available = free_ids(catalogue, held);
     std::vector<Booking> full = held;
     for (const std::string& id : available) full.push_back(make_booking(offer, {id}));
@@ -100,7 +101,7 @@ TEST(Inventory, UnderOneConfigurationEveryIdStaysHealthyAsTheNodeFills) {
 
 TEST(Inventory, AnInitContainerAndItsSuccessorAreCountedOnce) {
   const Catalogue catalogue = catalogue_for(replicas(4));
-  const Offer& offer = catalogue.offers.front();
+  const Resource& offer = catalogue.offers.front();
   const std::vector held{make_booking(offer, {"GPU-a::0", "GPU-a::1"}),
                          make_booking(offer, {"GPU-a::0"})};
   EXPECT_EQ(free_ids(catalogue, held).size(), 6);

@@ -26,7 +26,7 @@ std::string call_from_threads(const Daemon& daemon, Deadline deadline) {
 
 std::string call(const std::vector<std::string>& words) {
   const auto uid = static_cast<uid_t>(std::stoul(words.at(1)));
-  const Daemon daemon({.pipe_directory = words.at(0), .account = Account{uid, uid}});
+  const Daemon daemon({.pipe_directory = words.at(0), .account = Credentials{uid, uid}});
   const Deadline deadline{Milliseconds(std::stoi(words.at(2)))};
   const std::string& verb = words.at(3);
   if (verb == "threads") return call_from_threads(daemon, deadline);

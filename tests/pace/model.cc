@@ -86,7 +86,7 @@ Usage Process::sample_usage() {
     sampled_[&other] += time;
     if (time == 0 || other.program_.gpu != program_.gpu) continue;
     const bool own = &other.job_ == &job_;
-    (own ? usage.own : usage.strangers) += static_cast<double>(time) / TurnPage::kAnnounceEvery;
+    (own ? usage.own : usage.unpaced) += static_cast<double>(time) / TurnPage::kAnnounceEvery;
     if (!own) ++usage.stranger_count;
   }
   return usage;

@@ -212,7 +212,7 @@ TEST(NoLimit, SuchAJobIsLeftAloneUnlessAGuaranteeIsPresent) {
   EXPECT_EQ(process.events_recorded(), recorded);
 }
 
-TEST(Strangers, AJobDoesNotPayForAProgramThatTakesNoTurns) {
+TEST(UnpacedPrograms, AJobDoesNotPayForAProgramThatTakesNoTurns) {
   for (const Program& stranger : {Program{}, Program{.sync_every = 5, .pause = kLong}}) {
     Machine machine;
     machine.add_job(percent(30), {});
@@ -227,7 +227,7 @@ TEST(Strangers, AJobDoesNotPayForAProgramThatTakesNoTurns) {
   }
 }
 
-TEST(Strangers, JobsThatDoNotShareAPageKeepToTheirLimits) {
+TEST(UnpacedPrograms, JobsThatDoNotShareAPageKeepToTheirLimits) {
   Machine machine;
   Page elsewhere;
   machine.add_job(percent(20), {});

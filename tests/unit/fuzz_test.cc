@@ -76,7 +76,7 @@ std::string mutate(std::string text, std::mt19937& random) {
 TEST(Fuzz, ACallIsRefusedOrPlacedSoundly) {
   std::mt19937 random(1);
   const std::vector<std::string> seeds = samples("calls-1.jsonl");
-  const std::vector<Room> rooms = make_rooms({16, 80});
+  const std::vector<GpuState> gpu_states = make_rooms({16, 80});
   int placed = 0;
   for (int round = 0; round < rounds(); ++round) {
     try {
@@ -86,7 +86,7 @@ TEST(Fuzz, ACallIsRefusedOrPlacedSoundly) {
       const auto* acquire = std::get_if<Acquire>(&call);
       if (acquire == nullptr) continue;
       validate(acquire->request);
-      const Placement placement = place(acquire->request.demand, rooms, {});
+      const Placement placement = place(acquire->request.demand, gpu_states, {});
       if (const auto* plan = std::get_if<Plan>(&placement)) {
         ++placed;
         const Grant& grant = plan->grants.front();

@@ -15,18 +15,18 @@ constexpr Fraction kQuarter{1, 4};
 class PlacementTest : public testing::Test {
  protected:
   Plan admit(const Demand& demand) {
-    Plan plan = std::get<Plan>(place(demand, rooms_, policy_));
-    move_in(plan, 0, {.processes = demand.processes}, rooms_);
+    Plan plan = std::get<Plan>(place(demand, gpu_states_, policy_));
+    move_in(plan, 0, {.processes = demand.processes}, gpu_states_);
     return plan;
   }
   int gpu_for(const Demand& demand) {
-    return room_of(admit(demand).grants.front().gpu, rooms_).index;
+    return state_of(admit(demand).grants.front().gpu, gpu_states_).index;
   }
   Refusal refusal_of(const Demand& demand) {
-    return std::get<Refusal>(place(demand, rooms_, policy_));
+    return std::get<Refusal>(place(demand, gpu_states_, policy_));
   }
 
-  std::vector<Room> rooms_ = make_rooms({16, 16});
+  std::vector<GpuState> gpu_states_ = make_rooms({16, 16});
   Policy policy_;
 };
 
@@ -43,39 +43,39 @@ TEST_F(PlacementTest, AutoIsOverlapOnlyForAFractionOfOneGpu) {
   for (const Demand& demand :
        {Demand{}, Demand{.share = Fraction{1, 1}}, Demand{.share = kQuarter, .gpu_count = 2},
         Demand{.share = kQuarter, .burst = true}}) {
-    EXPECT_EQ(std::get<Plan>(place(demand, rooms_, policy_)).mode, Mode::kIsolated);
+    EXPECT_EQ(std::get<Plan>(place(demand, gpu_states_, policy_)).mode, Mode::kIsolated);
   }
   EXPECT_EQ(admit({.share = kQuarter}).mode, Mode::kOverlap);
 }
 
 TEST_F(PlacementTest, AShareIsNotCutFromAGpuThatAnOutsiderHasFilled) {
-  rooms_[0].unmanaged = 14 * kGiB;
-  rooms_[0].usable = 2 * kGiB;
+  gpu_states_[0].unmanaged = 14 * kGiB;
+  gpu_states_[0].usable = 2 * kGiB;
   EXPECT_EQ(admit({.share = kQuarter}).grants.front().memory, 4 * kGiB);
 }
 
 TEST_F(PlacementTest, TheLastQuarterFitsAlthoughUsableMemoryHasDrifted) {
   const Demand quarter{.share = kQuarter, .gpus = {"0"}};
   for (int i = 0; i < 3; ++i) admit(quarter);
-  rooms_[0].usable -= 40 * kMiB;
+  gpu_states_[0].usable -= 40 * kMiB;
   EXPECT_EQ(admit(quarter).grants.front().memory, 4 * kGiB - 40 * kMiB);
   EXPECT_TRUE(refusal_of(quarter).may_pass);
 }
 
 TEST_F(PlacementTest, ASizeThatFitsOnlyWithoutTheMpsServerRunsIsolated) {
-  for (Room& room : rooms_) room.mps_memory = 100 * kMiB;
+  for (GpuState& gpu_state : gpu_states_) gpu_state.mps_memory = 100 * kMiB;
   EXPECT_FALSE(refusal_of({.memory = 16 * kGiB, .mode = Mode::kOverlap}).may_pass);
   EXPECT_EQ(admit({.memory = 16 * kGiB}).mode, Mode::kIsolated);
 }
 
 TEST_F(PlacementTest, DrainingMemoryIsWaitedForAndNeverGranted) {
-  for (Room& room : rooms_) room.draining = 10 * kGiB;
+  for (GpuState& gpu_state : gpu_states_) gpu_state.draining = 10 * kGiB;
   EXPECT_TRUE(admit({.memory = 6 * kGiB}).available_now);
   EXPECT_FALSE(admit({.memory = kGiB, .gpus = {"0"}}).available_now);
 }
 
 TEST_F(PlacementTest, Gpu1IsNeverTakenForGpu11) {
-  rooms_ = make_rooms({1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1});
+  gpu_states_ = make_rooms({1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1});
   EXPECT_EQ(gpu_for({.gpus = {"11"}}), 11);
   EXPECT_EQ(gpu_for({.gpus = {"1"}}), 1);
   EXPECT_EQ(gpu_for({.gpus = {"gpu-AA"}}), 10);
@@ -85,10 +85,10 @@ TEST_F(PlacementTest, Gpu1IsNeverTakenForGpu11) {
 TEST_F(PlacementTest, NeverOverbooksOrChangesAnExplicitMode) {
   std::mt19937 random(7);
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
-  rooms_ = make_rooms({16, 24, 80, 80});
+  gpu_states_ = make_rooms({16, 24, 80, 80});
   int granted = 0;
   for (int step = 0; step < 5000; ++step) {
-    if (auto& tenants = rooms_[below(4)].tenants; !tenants.empty() && below(3) != 0) {
+    if (auto& tenants = gpu_states_[below(4)].tenants; !tenants.empty() && below(3) != 0) {
       tenants.erase(tenants.begin() + below(static_cast<int>(tenants.size())));
     }
     Demand demand{.gpu_count = 1 + below(5) / 4};
@@ -96,18 +96,18 @@ TEST_F(PlacementTest, NeverOverbooksOrChangesAnExplicitMode) {
     if (!demand.share) demand.memory = (1 + below(40)) * kGiB;
     if (!demand.share && below(2) == 0) demand.compute = 1 + below(kWholeGpu);
     if (below(2) == 0) demand.mode = below(2) == 0 ? Mode::kOverlap : Mode::kIsolated;
-    if (std::holds_alternative<Refusal>(place(demand, rooms_, policy_))) continue;
+    if (std::holds_alternative<Refusal>(place(demand, gpu_states_, policy_))) continue;
 
     const Plan plan = admit(demand);
     ++granted;
     std::set<GpuUuid> gpus;
     for (const Grant& grant : plan.grants) {
       gpus.insert(grant.gpu);
-      const Room& room = room_of(grant.gpu, rooms_);
+      const GpuState& gpu_state = state_of(grant.gpu, gpu_states_);
       ASSERT_EQ(grant.memory, demand.memory.value_or(grant.memory));
-      ASSERT_LE(room.sum(&Tenant::memory), room.usable);
-      ASSERT_LE(room.sum(&Tenant::compute), kWholeGpu);
-      ASSERT_TRUE(!room.taken_whole() || room.tenants.size() == 1);
+      ASSERT_LE(gpu_state.sum(&Tenant::memory), gpu_state.usable);
+      ASSERT_LE(gpu_state.sum(&Tenant::compute), kWholeGpu);
+      ASSERT_TRUE(!gpu_state.taken_whole() || gpu_state.tenants.size() == 1);
     }
     ASSERT_EQ(std::ssize(gpus), demand.count());
     ASSERT_EQ(plan.mode, demand.mode.value_or(plan.mode));

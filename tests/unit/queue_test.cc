@@ -15,7 +15,7 @@ using Tickets = std::vector<Ticket>;
 // A queue in front of a 16 GiB GPU and one that is taken for good, driven as the agent drives it.
 class QueueTest : public testing::Test {
  protected:
-  QueueTest() { rooms_[1].tenants.push_back({.memory = 16 * kGiB, .whole = true}); }
+  QueueTest() { gpu_states_[1].tenants.push_back({.memory = 16 * kGiB, .whole = true}); }
 
   Ticket submit(uid_t uid, int gibibytes, const char* gpu = "0", Mode mode = Mode::kIsolated) {
     const Ticket ticket = requests_.size();
@@ -30,15 +30,16 @@ class QueueTest : public testing::Test {
     Tickets started;
     std::vector<Waiter> waiters;
     do {
-      for (Room& room : rooms_) room.reservation.reset();
-      claims_.reserve(rooms_);
+      for (GpuState& gpu_state : gpu_states_) gpu_state.reservation.reset();
+      reservations_.reserve(gpu_states_);
       queue_.pass([&](Ticket ticket) {
         ++tries_;
         const Waiter& request = requests_[ticket];
-        const Placement placement = place(request.demand, rooms_, request.policy);
+        const Placement placement = place(request.demand, gpu_states_, request.policy);
         if (const auto* plan = std::get_if<Plan>(&placement)) {
-          if (plan->mode == Mode::kOverlap) rooms_[0].mps = {{rooms_[0].gpu}, request.policy.uid};
-          move_in(*plan, ticket, {.id = ++newest_}, rooms_);
+          if (plan->mode == Mode::kOverlap)
+            gpu_states_[0].mps = {{gpu_states_[0].gpu}, request.policy.uid};
+          move_in(*plan, ticket, {.id = ++newest_}, gpu_states_);
           queue_.remove(ticket, true);
           started.push_back(ticket);
           return Queue::Verdict::kTryNext;
@@ -46,13 +47,14 @@ class QueueTest : public testing::Test {
         waiters.push_back(request);
         return Queue::Verdict::kBlocked;
       });
-    } while (claims_.assign(std::exchange(waiters, {}), rooms_));
+    } while (reservations_.assign(std::exchange(waiters, {}), gpu_states_));
     return started;
   }
 
   void end(std::size_t tenant) {
-    rooms_[0].tenants.erase(rooms_[0].tenants.begin() + static_cast<std::ptrdiff_t>(tenant));
-    claims_.note_departure(rooms_[0].gpu, newest_);
+    gpu_states_[0].tenants.erase(gpu_states_[0].tenants.begin() +
+                                 static_cast<std::ptrdiff_t>(tenant));
+    reservations_.note_departure(gpu_states_[0].gpu, newest_);
   }
 
   // Whether it starts while jobs end at random, and `refill` keeps others waiting beside it.
@@ -60,17 +62,17 @@ class QueueTest : public testing::Test {
     for (int step = 0; step < 300; ++step) {
       while (queue_.size() < 10) refill();
       const Tickets started = pass();
-      end(below(rooms_[0].tenants.size()));
+      end(below(gpu_states_[0].tenants.size()));
       if (std::find(started.begin(), started.end(), ticket) != started.end()) return true;
     }
     return false;
   }
   int below(std::size_t limit) { return static_cast<int>(random_() % limit); }
 
-  std::vector<Room> rooms_ = make_rooms({16, 16});
+  std::vector<GpuState> gpu_states_ = make_rooms({16, 16});
   std::vector<Waiter> requests_;
   Queue queue_;
-  Claims claims_;
+  Reservations reservations_;
   SliceId newest_ = 0;
   std::size_t tries_ = 0;
   std::mt19937 random_{3};

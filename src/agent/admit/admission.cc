@@ -16,7 +16,7 @@ std::string default_name(const std::string& command, pid_t pid) {
 
 }  // namespace
 
-Admission::Admission(EventLoop& loop, Jobs& jobs, MpsPool& mps, const Configurator& config,
+Admission::Admission(EventLoop& loop, RunningSlices& jobs, MpsPool& mps, const Configurator& config,
                      bool for_all_users, std::size_t descriptors, EventLoop::Callback wake)
     : loop_(loop),
       jobs_(jobs),
@@ -51,7 +51,7 @@ void Admission::submit(const CallerPtr& caller, Request request, bool is_standin
   validate(request);
   const Peer& peer = caller->peer();
   if (peer.uid != 0 || !request.lease) check_limits(peer.uid);  // Users must not fail a scheduler.
-  Account owner{peer.uid, peer.gid};
+  Credentials owner{peer.uid, peer.gid};
   const std::optional<Process> leader =
       request.lease ? request.lease->anchor : Process::find(peer.pid);
   if (request.lease) {
@@ -124,8 +124,8 @@ bool Admission::withdraw(const std::string& name, std::optional<uid_t> uid) {
 bool Admission::enrol(Ticket ticket) {
   Pending& pending = pending_.at(ticket);
   Request& request = pending.request;
-  if (const Job* job = request.lease ? jobs_.keyed(request.key, true)
-                                     : jobs_.led_by(pending.leader.value_or(Process{}))) {
+  if (const RunningSlice* job = request.lease ? jobs_.keyed(request.key, true)
+                                              : jobs_.led_by(pending.leader.value_or(Process{}))) {
     if (job->slice().key != request.key) {
       throw Error(Code::kInvalid, "this process is in a slice already, and slices do not nest");
     }
@@ -141,7 +141,7 @@ bool Admission::enrol(Ticket ticket) {
   request.command = printable(request.command);
   // A lease may be asked for twice at once. The second finds the first's slice when its turn comes.
   if (!request.lease && is_taken(request.name)) {
-    const Job* holder = jobs_.named(request.name);
+    const RunningSlice* holder = jobs_.named(request.name);
     const bool is_own = holder != nullptr && holder->slice().uid == pending.owner.uid;
     throw Error(Code::kExists, fmt::format("the name '{}' is in use", request.name),
                 is_own ? "choose another --name, or end that job with 'gpuslice stop'"

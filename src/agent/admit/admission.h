@@ -19,7 +19,7 @@ class Admission {
   static constexpr std::size_t kMostQueued = 16'000;
 
   // `descriptors` is how many the process may have open. `wake` asks for a pass soon.
-  Admission(EventLoop& loop, Jobs& jobs, MpsPool& mps, const Configurator& config,
+  Admission(EventLoop& loop, RunningSlices& jobs, MpsPool& mps, const Configurator& config,
             bool for_all_users, std::size_t descriptors, EventLoop::Callback wake);
 
   // The answer comes from a later pass. A standing lease is one that a scheduler has vouched for.
@@ -30,8 +30,8 @@ class Admission {
 
   // Grants what can be granted. Those that wait only for MPS or for memory to drain are entered in
   // `rooms` too, so that nothing takes their place.
-  void pass(std::vector<Room>& rooms);
-  void note_departure(const GpuUuid& gpu) { claims_.note_departure(gpu, jobs_.newest_id()); }
+  void pass(std::vector<GpuState>& gpu_states);
+  void note_departure(const GpuUuid& gpu) { reservations_.note_departure(gpu, jobs_.newest_id()); }
 
   bool empty() const { return pending_.empty(); }
   std::size_t pending_for(uid_t uid) const;
@@ -41,7 +41,7 @@ class Admission {
   struct Pending {
     CallerPtr caller;
     Request request;
-    Account owner;
+    Credentials owner;
     std::optional<Process> leader;
     Timestamp since;
     Deadline patience;  // for room to appear
@@ -57,10 +57,10 @@ class Admission {
   bool join_blocked(Ticket ticket);
   bool is_taken(const std::string& name) const;
   bool enrol(Ticket ticket);
-  Queue::Verdict try_one(Ticket ticket, std::vector<Room>& rooms);
-  Placement plan_for(Ticket ticket, std::span<const Room> rooms) const;
+  Queue::Verdict try_one(Ticket ticket, std::vector<GpuState>& gpu_states);
+  Placement plan_for(Ticket ticket, std::span<const GpuState> gpu_states) const;
   std::optional<Refusal> check_user_limit(const Pending& pending, const Plan& plan);
-  void prepare_and_grant(Ticket ticket, const Plan& plan, std::vector<Room>& rooms);
+  void prepare_and_grant(Ticket ticket, const Plan& plan, std::vector<GpuState>& gpu_states);
   void keep_waiting(Ticket ticket, const std::string& reason);
   void on_timeout(Ticket ticket);
   Slice make_slice(const Pending& pending, const Plan& plan) const;
@@ -79,7 +79,7 @@ class Admission {
   }
 
   EventLoop& loop_;
-  Jobs& jobs_;
+  RunningSlices& jobs_;
   MpsPool& mps_;
   const Configurator& config_;
   const bool for_all_users_;
@@ -93,7 +93,7 @@ class Admission {
   std::vector<Ticket> arrivals_;
   Queue queue_;
   std::set<Ticket> unqueued_;  // They do not wait for room, so each is tried in every pass.
-  Claims claims_;
+  Reservations reservations_;
   std::vector<Waiter> waiters_;  // those that this pass has left waiting for a GPU
   // For each user, the first request in this pass that their limit holds back. Their later ones
   // must fit under the limit beside it.

@@ -21,48 +21,49 @@ Holdings holdings_for(const Plan& plan) {
 }
 
 // A lease that is not enforced promises no memory, so its neighbours' appetite cannot keep it out.
-std::vector<Room> without_overdrafts(std::span<const Room> rooms) {
-  std::vector<Room> booked(rooms.begin(), rooms.end());
-  for (Room& room : booked) {
-    room.usable += std::exchange(room.unmanaged, 0);
-    for (Tenant& tenant : room.tenants) tenant.memory -= tenant.overdraft;
+std::vector<GpuState> without_overdrafts(std::span<const GpuState> gpu_states) {
+  std::vector<GpuState> booked(gpu_states.begin(), gpu_states.end());
+  for (GpuState& gpu_state : booked) {
+    gpu_state.usable += std::exchange(gpu_state.unmanaged, 0);
+    for (Tenant& tenant : gpu_state.tenants) tenant.memory -= tenant.overdraft;
   }
   return booked;
 }
 
-std::string describe(const Slice& slice, std::span<const Room> rooms) {
+std::string describe(const Slice& slice, std::span<const GpuState> gpu_states) {
   std::vector<std::string> parts;
   parts.reserve(slice.grants.size());
   for (const Grant& grant : slice.grants) {
     Demand size{grant.memory};
     if (grant.compute != 0) size.compute = grant.compute;
-    parts.push_back(fmt::format("{} on GPU {}", describe(size), room_of(grant.gpu, rooms).index));
+    parts.push_back(
+        fmt::format("{} on GPU {}", describe(size), state_of(grant.gpu, gpu_states).index));
   }
   return fmt::format("{}, {} ({})", join(parts, " and "), name_of(slice.mode), slice.mode_reason);
 }
 
 }  // namespace
 
-void Admission::pass(std::vector<Room>& rooms) {
+void Admission::pass(std::vector<GpuState>& gpu_states) {
   std::vector<Ticket> newcomers = std::exchange(arrivals_, {});
   std::erase_if(newcomers, [&](Ticket ticket) {
     return !pending_.contains(ticket) || !guarded(ticket, [&] { return enrol(ticket); });
   });
 
   const auto attempt = [&](Ticket ticket) {
-    return guarded(ticket, [&] { return try_one(ticket, rooms); });
+    return guarded(ticket, [&] { return try_one(ticket, gpu_states); });
   };
   held_back_.clear();
-  claims_.reserve(rooms);
+  reservations_.reserve(gpu_states);
   queue_.pass(attempt);
-  if (claims_.assign(std::exchange(waiters_, {}), rooms)) wake_();
+  if (reservations_.assign(std::exchange(waiters_, {}), gpu_states)) wake_();
   for (const Ticket ticket : std::set(unqueued_)) attempt(ticket);
 
   // The pass does not reach the back of a long queue, but each newcomer is owed an answer.
   for (const Ticket ticket : newcomers) {
     const auto found = pending_.find(ticket);
     if (found == pending_.end() || found->second.told || found->second.preparing_since) continue;
-    const Placement placement = plan_for(ticket, rooms);
+    const Placement placement = plan_for(ticket, gpu_states);
     const auto* plan = std::get_if<Plan>(&placement);
     const auto refusal =
         plan != nullptr ? check_user_limit(found->second, *plan) : std::get<Refusal>(placement);
@@ -92,7 +93,7 @@ Policy Admission::policy_for(Ticket ticket) const {
   return policy;
 }
 
-Placement Admission::plan_for(Ticket ticket, std::span<const Room> rooms) const {
+Placement Admission::plan_for(Ticket ticket, std::span<const GpuState> gpu_states) const {
   const Pending& pending = pending_.at(ticket);
   const Request& request = pending.request;
   Demand demand = request.demand;
@@ -100,13 +101,13 @@ Placement Admission::plan_for(Ticket ticket, std::span<const Room> rooms) const 
   const bool has_tried_enough =
       pending.preparing_since && Clock::now() - *pending.preparing_since > kTimeToTryOtherGpus;
   if (has_tried_enough && demand.gpus.empty() && !pending.awaits_mps_on.empty() &&
-      !room_of(pending.awaits_mps_on.front(), rooms).mps_problem.empty()) {
+      !state_of(pending.awaits_mps_on.front(), gpu_states).mps_problem.empty()) {
     for (const GpuUuid& gpu : pending.awaits_mps_on) demand.gpus.push_back(gpu.text);
   }
   if (request.lease && !request.lease->enforced) {
-    return place(demand, without_overdrafts(rooms), policy_for(ticket));
+    return place(demand, without_overdrafts(gpu_states), policy_for(ticket));
   }
-  return place(demand, rooms, policy_for(ticket));
+  return place(demand, gpu_states, policy_for(ticket));
 }
 
 std::optional<Refusal> Admission::check_user_limit(const Pending& pending, const Plan& plan) {
@@ -123,10 +124,10 @@ std::optional<Refusal> Admission::check_user_limit(const Pending& pending, const
   return Refusal{*error, true};
 }
 
-Queue::Verdict Admission::try_one(Ticket ticket, std::vector<Room>& rooms) {
+Queue::Verdict Admission::try_one(Ticket ticket, std::vector<GpuState>& gpu_states) {
   Pending& pending = pending_.at(ticket);
   const Request& request = pending.request;
-  if (const Job* job = request.lease ? jobs_.keyed(request.key, true) : nullptr) {
+  if (const RunningSlice* job = request.lease ? jobs_.keyed(request.key, true) : nullptr) {
     finish(ticket, protocol::Granted{job->slice()});
     return Queue::Verdict::kTryNext;
   }
@@ -135,14 +136,14 @@ Queue::Verdict Admission::try_one(Ticket ticket, std::vector<Room>& rooms) {
     throw Error(Code::kUnavailable,
                 fmt::format("configuration {} is not in force", request.fingerprint));
   }
-  const Placement placement = plan_for(ticket, rooms);
+  const Placement placement = plan_for(ticket, gpu_states);
   const auto* plan = std::get_if<Plan>(&placement);
   const auto refusal =
       plan != nullptr ? check_user_limit(pending, *plan) : std::get<Refusal>(placement);
   const Waiter waiter{request.name, request.demand, policy_for(ticket)};
   const bool is_queued = !unqueued_.contains(ticket);
   if (!refusal) {
-    prepare_and_grant(ticket, *plan, rooms);
+    prepare_and_grant(ticket, *plan, gpu_states);
     if (is_queued && pending_.contains(ticket)) waiters_.push_back(waiter);
     return Queue::Verdict::kTryNext;
   }
@@ -160,20 +161,21 @@ Queue::Verdict Admission::try_one(Ticket ticket, std::vector<Room>& rooms) {
   return Queue::Verdict::kBlocked;
 }
 
-void Admission::prepare_and_grant(Ticket ticket, const Plan& plan, std::vector<Room>& rooms) {
+void Admission::prepare_and_grant(Ticket ticket, const Plan& plan,
+                                  std::vector<GpuState>& gpu_states) {
   Pending& pending = pending_.at(ticket);
   Tenant tenant{
       .id = INT64_MAX, .uid = pending.owner.uid, .processes = pending.request.demand.processes};
   const bool reconfiguring =
       !config_.is_applied() && !config_.fingerprint_in_force().empty() && mps_.is_applying();
   const bool mps_ready =
-      !reconfiguring && mps_.prepare(plan, pending.owner, policy_for(ticket), rooms);
+      !reconfiguring && mps_.prepare(plan, pending.owner, policy_for(ticket), gpu_states);
   if (mps_ready && plan.available_now) {
     const Slice& slice = jobs_.add(make_slice(pending, plan)).slice();
     tenant.id = slice.id;
     finish(ticket, protocol::Granted{slice});
-    log("{}: granted to {}: {}", slice.name, user_name(slice.uid), describe(slice, rooms));
-    return move_in(plan, ticket, tenant, rooms);
+    log("{}: granted to {}: {}", slice.name, user_name(slice.uid), describe(slice, gpu_states));
+    return move_in(plan, ticket, tenant, gpu_states);
   }
 
   // Draining is timed from when MPS is ready, since starting or stopping it leaves memory to drain.
@@ -195,7 +197,7 @@ void Admission::prepare_and_grant(Ticket ticket, const Plan& plan, std::vector<R
   }
   // The driver gives no event for freed memory.
   if (mps_ready) drain_timer_ = loop_.after(std::clamp<Milliseconds>(waited / 8, 2ms, 25ms), wake_);
-  move_in(plan, ticket, tenant, rooms);
+  move_in(plan, ticket, tenant, gpu_states);
 }
 
 Slice Admission::make_slice(const Pending& pending, const Plan& plan) const {

@@ -6,13 +6,13 @@ namespace gpuslice {
 namespace {
 
 // False while the room is there but is still draining.
-bool check_room(const Job& job, std::size_t position, const protocol::Resize& change,
-                std::span<const Room> rooms) {
+bool check_room(const RunningSlice& job, std::size_t position, const protocol::Resize& change,
+                std::span<const GpuState> gpu_states) {
   const Slice& slice = job.slice();
   const GpuUuid& gpu = slice.grants[position].gpu;
-  const auto room =
-      std::find_if(rooms.begin(), rooms.end(), [&](const Room& one) { return one.gpu == gpu; });
-  if (room == rooms.end()) {
+  const auto gpu_state = std::find_if(gpu_states.begin(), gpu_states.end(),
+                                      [&](const GpuState& one) { return one.gpu == gpu; });
+  if (gpu_state == gpu_states.end()) {
     throw Error(Code::kGpuFault, fmt::format("{} is no longer there", gpu.text));
   }
   const Bytes own_memory = job.memory_held(position);
@@ -25,21 +25,22 @@ bool check_room(const Job& job, std::size_t position, const protocol::Resize& ch
         change.memory > memory ? format_size(memory) : format_compute(compute) + " of compute";
     throw Error(
         Code::kNoCapacity,
-        fmt::format("{} can have at most {} on GPU {}{}", slice.name, most, room->index, why),
+        fmt::format("{} can have at most {} on GPU {}{}", slice.name, most, gpu_state->index, why),
         "ask for less, or wait for another job to end");
   };
-  const Bytes free = usable_memory(*room) - room->sum(&Tenant::memory);
-  const Compute free_compute = kWholeGpu - room->sum(&Tenant::compute);
+  const Bytes free = usable_memory(*gpu_state) - gpu_state->sum(&Tenant::memory);
+  const Compute free_compute = kWholeGpu - gpu_state->sum(&Tenant::compute);
   // Or a job could start small beside a queued one, and then take its room.
-  if (const auto& kept = room->reservation; kept && slice.id > kept->since) {
+  if (const auto& kept = gpu_state->reservation; kept && slice.id > kept->since) {
     require(std::min(free, kept->spare_memory), std::min(free_compute, kept->spare_compute),
             fmt::format(", where room is kept for '{}' in the queue", kept->name));
   }
   require(free, free_compute, "");
-  return change.memory <= own_memory + std::max<Bytes>(0, free - room->draining);
+  return change.memory <= own_memory + std::max<Bytes>(0, free - gpu_state->draining);
 }
 
-void check_user_limit(const Job& job, Bytes memory, const Config& config, const Jobs& jobs) {
+void check_user_limit(const RunningSlice& job, Bytes memory, const Config& config,
+                      const RunningSlices& jobs) {
   const Slice& slice = job.slice();
   Bytes growth = 0;
   for (std::size_t i = 0; i < slice.grants.size(); ++i) {
@@ -50,7 +51,7 @@ void check_user_limit(const Job& job, Bytes memory, const Config& config, const 
   if (const auto error = over_user_limit(config, slice.uid, wanted)) throw Error(*error);
 }
 
-std::string describe_memory(const Job& job, Bytes limit) {
+std::string describe_memory(const RunningSlice& job, Bytes limit) {
   Bytes used = 0;
   for (const Occupancy& occupancy : job.occupancy) used = std::max(used, occupancy.used);
   std::string note = fmt::format("memory: {}, in force now", format_size(limit));
@@ -74,9 +75,9 @@ std::string describe_compute(const Slice& slice, Compute compute) {
 
 }  // namespace
 
-std::optional<std::vector<std::string>> resize(Job& job, const protocol::Resize& change,
-                                               std::span<const Room> rooms, const Config& config,
-                                               const Jobs& jobs) {
+std::optional<std::vector<std::string>> resize(RunningSlice& job, const protocol::Resize& change,
+                                               std::span<const GpuState> gpu_states,
+                                               const Config& config, const RunningSlices& jobs) {
   const Slice& slice = job.slice();
   if (!change.memory && !change.compute) {
     throw Error(Code::kInvalid, "there is nothing to change", "give --memory, --compute or both");
@@ -94,7 +95,7 @@ std::optional<std::vector<std::string>> resize(Job& job, const protocol::Resize&
   }
   bool available_now = true;
   for (std::size_t i = 0; i < slice.grants.size(); ++i) {
-    available_now &= check_room(job, i, change, rooms);
+    available_now &= check_room(job, i, change, gpu_states);
   }
   if (change.memory && !slice.lease) check_user_limit(job, *change.memory, config, jobs);
   if (!available_now) return std::nullopt;

@@ -11,8 +11,8 @@ namespace gpuslice {
 // Changes a running slice, and says what took effect. Gives nothing, and changes nothing, while the
 // memory that it needs is still draining. Throws if there is no room. The rooms must be as a pass
 // over the requests has left them, with what is kept for those.
-std::optional<std::vector<std::string>> resize(Job& job, const protocol::Resize& change,
-                                               std::span<const Room> rooms, const Config& config,
-                                               const Jobs& jobs);
+std::optional<std::vector<std::string>> resize(RunningSlice& job, const protocol::Resize& change,
+                                               std::span<const GpuState> gpu_states,
+                                               const Config& config, const RunningSlices& jobs);
 
 }  // namespace gpuslice

@@ -34,8 +34,8 @@ void hand_over(const std::string& path, const Slice& slice) {
 
 }  // namespace
 
-Job::Job(Slice slice, Origin origin, const StateDirectory& state, EventLoop& loop,
-         EventLoop::Callback on_exit)
+RunningSlice::RunningSlice(Slice slice, Origin origin, const StateDirectory& state, EventLoop& loop,
+                           EventLoop::Callback on_exit)
     : occupancy(slice.grants.size()),
       slice_(std::move(slice)),
       state_(state),
@@ -55,7 +55,7 @@ Job::Job(Slice slice, Origin origin, const StateDirectory& state, EventLoop& loo
   if (slice_.leader) watch_exit(*slice_.leader);
 }
 
-void Job::create_files() {
+void RunningSlice::create_files() {
   make_directory(slice_.directory, 0755);
   const std::string path = slice_.directory + "/" + ledger::kLedgerFile;
   ledger_ = open_file(path, O_RDWR | O_CREAT | O_EXCL);
@@ -65,7 +65,7 @@ void Job::create_files() {
   save();  // Last: the next agent removes a directory that has no record.
 }
 
-void Job::open_files() {
+void RunningSlice::open_files() {
   make_directory(slice_.directory, 0755);
   const std::string path = slice_.directory + "/" + ledger::kLedgerFile;
   ledger_ = open_file(path, O_RDWR | O_CREAT | O_NOFOLLOW);
@@ -78,7 +78,7 @@ void Job::open_files() {
   mps_failures_seen = usage_.mps_failures;
 }
 
-void Job::serve_pids() {
+void RunningSlice::serve_pids() {
   const std::string path = slice_.directory + "/" + ledger::kPidSocket;
   pid_listener_ = listen_at(path, 0600);
   hand_over(path, slice_);
@@ -91,15 +91,15 @@ void Job::serve_pids() {
   });
 }
 
-std::string Job::record_path() const {
+std::string RunningSlice::record_path() const {
   return fmt::format("{}/{}.json", state_.slice_records(), slice_.id);
 }
 
-void Job::save() const {
+void RunningSlice::save() const {
   replace_file(record_path(), protocol::encode(protocol::SliceRecord{boot_id(), slice_}));
 }
 
-ledger::Terms Job::terms() const {
+ledger::Terms RunningSlice::terms() const {
   ledger::Terms terms{
       .mode = slice_.mode == Mode::kOverlap ? ledger::Mode::kOverlap : ledger::Mode::kIsolated,
       .burst = slice_.burst,
@@ -117,7 +117,7 @@ ledger::Terms Job::terms() const {
   return terms;
 }
 
-void Job::amend(const std::function<void(Slice&)>& change) {
+void RunningSlice::amend(const std::function<void(Slice&)>& change) {
   Slice before = slice_;
   change(slice_);
   try {
@@ -130,7 +130,7 @@ void Job::amend(const std::function<void(Slice&)>& change) {
   if (ledger::update(ledger_.get(), terms()) != 0) usage_.intact = false;
 }
 
-void Job::note_incident(const std::string& incident) {
+void RunningSlice::note_incident(const std::string& incident) {
   slice_.incident = incident;
   try {
     save();
@@ -139,7 +139,7 @@ void Job::note_incident(const std::string& incident) {
   }
 }
 
-void Job::watch_exit(const Process& process) {
+void RunningSlice::watch_exit(const Process& process) {
   exit_watch_.reset();
   Fd handle = process.watch();
   if (!handle) return;  // Then it is for the agent's regular round to notice.
@@ -150,7 +150,7 @@ void Job::watch_exit(const Process& process) {
   }));
 }
 
-void Job::read_ledger() {
+void RunningSlice::read_ledger() {
   static std::array<ledger::ProcessUsage, ledger::kMaxProcesses> processes;
   if (slice_.leader && !leader_ended_ && !exit_watch_) leader_ended_ = !slice_.leader->alive();
   usage_ = ledger::read(ledger_.get(), processes);
@@ -166,7 +166,7 @@ void Job::read_ledger() {
 
 // Over windows of about a second. Only a job that is paced to a share is measured all the time; for
 // any other, a counter that stands still may mean that it has the GPU to itself.
-void Job::measure_compute() {
+void RunningSlice::measure_compute() {
   const std::chrono::nanoseconds window = Clock::now() - measured_at_;
   if (window < 900ms) return;
   measured_at_ += window;
@@ -184,14 +184,14 @@ void Job::measure_compute() {
   }
 }
 
-std::optional<std::size_t> Job::position_of(const GpuUuid& gpu) const {
+std::optional<std::size_t> RunningSlice::position_of(const GpuUuid& gpu) const {
   for (std::size_t i = 0; i < slice_.grants.size(); ++i) {
     if (slice_.grants[i].gpu == gpu) return i;
   }
   return std::nullopt;
 }
 
-Compute Job::compute_held() const {
+Compute RunningSlice::compute_held() const {
   const auto started_earlier = [&](const ledger::ProcessUsage& process) {
     return std::count(slice_.earlier_processes.begin(), slice_.earlier_processes.end(),
                       process.pid) > 0;
@@ -200,7 +200,7 @@ Compute Job::compute_held() const {
   return std::max(slice_.grants.front().compute, lingers ? slice_.earlier_compute : 0);
 }
 
-std::vector<Process> Job::known_processes() const {
+std::vector<Process> RunningSlice::known_processes() const {
   std::vector<Process> known;
   if (slice_.leader && !slice_.lease && !leader_ended_) known.push_back(*slice_.leader);
   for (const ledger::ProcessUsage& process : attached_) {
@@ -210,7 +210,7 @@ std::vector<Process> Job::known_processes() const {
   return known;
 }
 
-bool Job::try_to_close() {
+bool RunningSlice::try_to_close() {
   if (!has_ended()) return false;
   if (escapes.empty() && ledger::close_if_unused(ledger_.get())) return true;
   leader_ended_ = true;  // or as good as: from here on, the watch is on those that linger
@@ -219,7 +219,7 @@ bool Job::try_to_close() {
   return false;
 }
 
-void Job::remove_files() {
+void RunningSlice::remove_files() {
   unlink(record_path().c_str());
   remove_tree(slice_.directory);
 }

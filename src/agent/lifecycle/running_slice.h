@@ -28,15 +28,15 @@ struct Occupancy {
   std::optional<Compute> compute_used;
 };
 
-class Job {
+class RunningSlice {
  public:
   enum class Origin { kNew, kAdopted };
 
   // `on_exit` is called when a process ends that may have been the job's last.
-  Job(Slice slice, Origin origin, const StateDirectory& state, EventLoop& loop,
-      EventLoop::Callback on_exit);
-  Job(const Job&) = delete;
-  Job& operator=(const Job&) = delete;
+  RunningSlice(Slice slice, Origin origin, const StateDirectory& state, EventLoop& loop,
+               EventLoop::Callback on_exit);
+  RunningSlice(const RunningSlice&) = delete;
+  RunningSlice& operator=(const RunningSlice&) = delete;
 
   const Slice& slice() const { return slice_; }
   // Stores a changed record, and puts its limits in force.

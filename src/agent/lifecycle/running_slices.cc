@@ -6,13 +6,13 @@ namespace gpuslice {
 namespace {
 
 template <typename Key>
-Job* oldest_under(const std::multimap<Key, Job*>& index, const Key& key) {
+RunningSlice* oldest_under(const std::multimap<Key, RunningSlice*>& index, const Key& key) {
   const auto found = index.lower_bound(key);
   return found != index.end() && found->first == key ? found->second : nullptr;
 }
 
 template <typename Key>
-void unlist(std::multimap<Key, Job*>& index, const Key& key, const Job& job) {
+void unlist(std::multimap<Key, RunningSlice*>& index, const Key& key, const RunningSlice& job) {
   auto entry = index.lower_bound(key);
   while (entry->second != &job) ++entry;
   index.erase(entry);
@@ -20,7 +20,8 @@ void unlist(std::multimap<Key, Job*>& index, const Key& key, const Job& job) {
 
 }  // namespace
 
-Jobs::Jobs(const StateDirectory& state, EventLoop& loop, EventLoop::Callback on_exit)
+RunningSlices::RunningSlices(const StateDirectory& state, EventLoop& loop,
+                             EventLoop::Callback on_exit)
     : state_(state), loop_(loop), on_exit_(std::move(on_exit)) {
   adopt_records<protocol::SliceRecord>(
       state_.slice_records(), "slice",
@@ -33,30 +34,30 @@ Jobs::Jobs(const StateDirectory& state, EventLoop& loop, EventLoop::Callback on_
   }
 }
 
-void Jobs::adopt(Slice slice) {
+void RunningSlices::adopt(Slice slice) {
   if (slice.grants.empty() || slice.processes < 1) {
     throw Error(Code::kInvalid, "the record is incomplete");
   }
   newest_id_ = std::max(newest_id_, slice.id);
-  log("{}: adopted", enter(std::move(slice), Job::Origin::kAdopted).slice().name);
+  log("{}: adopted", enter(std::move(slice), RunningSlice::Origin::kAdopted).slice().name);
 }
 
-Job& Jobs::add(Slice slice) {
+RunningSlice& RunningSlices::add(Slice slice) {
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   slice.id = newest_id_ = std::max<SliceId>(newest_id_ + 1, now / 1us);
   slice.directory = fmt::format("{}/{}", state_.slices(slice.any_user()), slice.id);
-  return enter(std::move(slice), Job::Origin::kNew);
+  return enter(std::move(slice), RunningSlice::Origin::kNew);
 }
 
-Job& Jobs::enter(Slice slice, Job::Origin origin) {
-  Job& job = jobs_.emplace_back(std::move(slice), origin, state_, loop_, on_exit_);
+RunningSlice& RunningSlices::enter(Slice slice, RunningSlice::Origin origin) {
+  RunningSlice& job = jobs_.emplace_back(std::move(slice), origin, state_, loop_, on_exit_);
   by_name_.emplace(job.slice().name, &job);
   if (const auto& leader = job.slice().leader) by_leader_.emplace(*leader, &job);
   return job;
 }
 
-void Jobs::free_finished(const std::function<void(Job&)>& on_free) {
-  jobs_.remove_if([&](Job& job) {
+void RunningSlices::free_finished(const std::function<void(RunningSlice&)>& on_free) {
+  jobs_.remove_if([&](RunningSlice& job) {
     if (!job.try_to_close()) return false;
     on_free(job);
     job.remove_files();
@@ -68,35 +69,37 @@ void Jobs::free_finished(const std::function<void(Job&)>& on_free) {
 }
 
 template <typename Predicate>
-Job* Jobs::first_where(Predicate matches) {
-  for (Job& job : jobs_) {
+RunningSlice* RunningSlices::first_where(Predicate matches) {
+  for (RunningSlice& job : jobs_) {
     if (matches(job.slice())) return &job;
   }
   return nullptr;
 }
 
-Job* Jobs::find(SliceId id) {
+RunningSlice* RunningSlices::find(SliceId id) {
   return first_where([&](const Slice& slice) { return slice.id == id; });
 }
 
-Job* Jobs::named(const std::string& name) { return oldest_under(by_name_, name); }
+RunningSlice* RunningSlices::named(const std::string& name) { return oldest_under(by_name_, name); }
 
 // Anybody can choose a key, so those of leases are kept apart from the rest.
-Job* Jobs::keyed(const std::string& key, bool lease) {
+RunningSlice* RunningSlices::keyed(const std::string& key, bool lease) {
   return first_where([&](const Slice& slice) {
     return slice.key == key && slice.lease.has_value() == lease && !slice.released;
   });
 }
 
-Job* Jobs::led_by(const Process& process) { return oldest_under(by_leader_, process); }
+RunningSlice* RunningSlices::led_by(const Process& process) {
+  return oldest_under(by_leader_, process);
+}
 
-Job* Jobs::in_directory(const std::string& directory) {
+RunningSlice* RunningSlices::in_directory(const std::string& directory) {
   return first_where([&](const Slice& slice) { return slice.directory == directory; });
 }
 
-Holdings Jobs::holdings_of(uid_t uid) const {
+Holdings RunningSlices::holdings_of(uid_t uid) const {
   Holdings holdings;
-  for (const Job& job : jobs_) {
+  for (const RunningSlice& job : jobs_) {
     if (job.slice().uid != uid || job.slice().lease) continue;  // A scheduler has its own limits.
     ++holdings.slices;
     for (std::size_t i = 0; i < job.occupancy.size(); ++i) holdings.memory += job.memory_held(i);

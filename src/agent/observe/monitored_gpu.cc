@@ -80,11 +80,11 @@ void MonitoredGpu::note_xid(std::string description) {
   next_recovery_ = Deadline(kXidQuarantine);
 }
 
-void MonitoredGpu::try_recovery(EventLoop& loop, const Room& room,
+void MonitoredGpu::try_recovery(EventLoop& loop, const GpuState& gpu_state,
                                 const EventLoop::Callback& on_change) {
   if (xid_.empty() || !read_failure_.empty() || !next_recovery_.passed()) return;
-  const bool locked_out = room.is_exclusive() && (room.mps || !room.tenants.empty());
-  if (locked_out || !has_room_for_probe(room)) {
+  const bool locked_out = gpu_state.is_exclusive() && (gpu_state.mps || !gpu_state.tenants.empty());
+  if (locked_out || !has_room_for_probe(gpu_state)) {
     // No context can be tried. Quiet, and NVML answering, are all the evidence there is.
     xid_.clear();
     return on_change();

@@ -36,7 +36,8 @@ class MonitoredGpu {
 
   void note_xid(std::string description);
   // After an Xid has had time to pass, a new context shows whether the GPU works again.
-  void try_recovery(EventLoop& loop, const Room& room, const EventLoop::Callback& on_change);
+  void try_recovery(EventLoop& loop, const GpuState& gpu_state,
+                    const EventLoop::Callback& on_change);
 
  private:
   [[noreturn]] void serve();

@@ -9,7 +9,7 @@
 namespace gpuslice {
 
 void run_probe(const std::vector<GpuUuid>& gpus, const std::optional<std::string>& pipe_directory,
-               const std::optional<Account>& account) {
+               const std::optional<Credentials>& account) {
   std::vector<std::string> uuids;
   uuids.reserve(gpus.size());
   for (const GpuUuid& gpu : gpus) uuids.push_back(gpu.text);
@@ -33,10 +33,11 @@ void run_probe(const std::vector<GpuUuid>& gpus, const std::optional<std::string
   }
 }
 
-bool has_room_for_probe(const Room& room) {
+bool has_room_for_probe(const GpuState& gpu_state) {
   constexpr Bytes kServerAndContext = 1536 * kMiB;
-  return room.tenants.empty() || (room.usable - room.sum(&Tenant::memory) >= kServerAndContext &&
-                                  room.sum(&Tenant::processes) < room.mps_client_limit);
+  return gpu_state.tenants.empty() ||
+         (gpu_state.usable - gpu_state.sum(&Tenant::memory) >= kServerAndContext &&
+          gpu_state.sum(&Tenant::processes) < gpu_state.mps_client_limit);
 }
 
 int probe_main(bool make_contexts) {

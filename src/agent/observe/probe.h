@@ -13,10 +13,10 @@ namespace gpuslice {
 // Makes a context on each GPU, through the MPS daemon at `pipe_directory` if one is given. Blocks
 // for a few seconds at most, and throws what went wrong.
 void run_probe(const std::vector<GpuUuid>& gpus, const std::optional<std::string>& pipe_directory,
-               const std::optional<Account>& account);
+               const std::optional<Credentials>& account);
 
 // A probe takes memory and a client slot, which must not come out of any running job's slice.
-bool has_room_for_probe(const Room& room);
+bool has_room_for_probe(const GpuState& gpu_state);
 
 // The other end. Prints the UUID of each GPU that CUDA shows.
 int probe_main(bool make_contexts);

@@ -15,7 +15,7 @@ constexpr Milliseconds kProcPatience = 250ms;
 
 }  // namespace
 
-Survey::Survey(EventLoop& loop, MonitoredGpus& gpus, Jobs& jobs, const MpsPool& mps,
+Survey::Survey(EventLoop& loop, MonitoredGpus& gpus, RunningSlices& jobs, const MpsPool& mps,
                EventLoop::Callback on_exit)
     : loop_(loop), gpus_(gpus), jobs_(jobs), mps_(mps), on_exit_(std::move(on_exit)) {
   for (const MonitoredGpu& gpu : gpus_) findings_[gpu.identity().uuid];
@@ -26,7 +26,7 @@ void Survey::take(bool with_utilization) {
   const Deadline deadline(kNvmlPatience);
   for (MonitoredGpu& gpu : gpus_) gpu.finish_read(deadline);
   // Ledgers second: a process joins its ledger before NVML lists it.
-  for (Job& job : jobs_) {
+  for (RunningSlice& job : jobs_) {
     job.read_ledger();
     job.escapes.clear();
   }
@@ -41,7 +41,7 @@ void Survey::expect_release(const GpuUuid& gpu) {
 // that NVML lists under no PID that we know, as happens in a container, that is what it is charged.
 Survey::Credit Survey::credit_ledgers(const GpuUuid& gpu, std::map<pid_t, Bytes>& unclaimed) {
   Credit theirs;
-  for (Job& job : jobs_) {
+  for (RunningSlice& job : jobs_) {
     const auto position = job.position_of(gpu);
     if (!position) continue;
     Bytes listed = 0;
@@ -81,7 +81,7 @@ void Survey::account_for(const MonitoredGpu& gpu) {
       mps_in_flux) {
     expect_release(uuid);
   }
-  std::erase_if(findings.strangers, [&](const auto& entry) { return has_left(entry.first); });
+  std::erase_if(findings.unlisted, [&](const auto& entry) { return has_left(entry.first); });
   for (const auto& [pid, memory] : unclaimed) findings.listed_since.emplace(pid, now);
 
   const auto [listed, unlisted] = credit_ledgers(uuid, unclaimed);
@@ -91,13 +91,13 @@ void Survey::account_for(const MonitoredGpu& gpu) {
     unexplained -= *findings.mps_memory;
   }
 
-  findings.outsiders.clear();
-  findings.outsiders_memory = 0;
+  findings.unmanaged.clear();
+  findings.unmanaged_memory = 0;
   std::vector<ProgramStatus> unseen;
   Bytes long_unseen = 0;  // No dying process stays in the list for so long.
   for (const auto& [pid, memory] : unclaimed) {
-    const Stranger* stranger = identify(pid, findings, !mps_in_flux);
-    if (stranger == nullptr) {
+    const UnlistedProcess* unlisted = identify(pid, findings, !mps_in_flux);
+    if (unlisted == nullptr) {
       unseen.push_back({pid, memory});
       if (!mps_in_flux && now - findings.listed_since.at(pid) > Residue::kSettleTime) {
         long_unseen += memory;
@@ -105,10 +105,10 @@ void Survey::account_for(const MonitoredGpu& gpu) {
       continue;
     }
     unexplained -= memory;
-    Job* job = stranger->job ? jobs_.find(*stranger->job) : nullptr;
+    RunningSlice* job = unlisted->job ? jobs_.find(*unlisted->job) : nullptr;
     if (job != nullptr) {
       job->escapes.push_back(
-          {stranger->process, uuid, memory, now - stranger->first_seen > kEscapeTime});
+          {unlisted->process, uuid, memory, now - unlisted->first_seen > kEscapeTime});
     }
     if (const auto position = job != nullptr ? job->position_of(uuid) : std::nullopt) {
       Occupancy& occupancy = job->occupancy[*position];
@@ -116,8 +116,8 @@ void Survey::account_for(const MonitoredGpu& gpu) {
       occupancy.held += memory;
       occupancy.peak = std::max(occupancy.peak, occupancy.used);
     } else {
-      findings.outsiders.push_back({pid, memory, user_name(stranger->uid), stranger->command});
-      findings.outsiders_memory += memory;
+      findings.unmanaged.push_back({pid, memory, user_name(unlisted->uid), unlisted->command});
+      findings.unmanaged_memory += memory;
     }
   }
   findings.residue.observe(unexplained, long_unseen - unlisted, now);
@@ -127,45 +127,46 @@ void Survey::account_for(const MonitoredGpu& gpu) {
   for (ProgramStatus& program : unseen) {
     if (program.memory_used == 0 || program.memory_used > covered) continue;
     covered -= program.memory_used;
-    findings.outsiders.push_back(std::move(program));
+    findings.unmanaged.push_back(std::move(program));
   }
   findings.foreign_mps =
       std::any_of(reading.processes.begin(), reading.processes.end(), [&](const auto& process) {
         return process.mps_client &&
                std::any_of(
-                   findings.outsiders.begin(), findings.outsiders.end(),
+                   findings.unmanaged.begin(), findings.unmanaged.end(),
                    [&](const auto& program) { return program.pid == process.pid && program.user; });
       });
 }
 
 // Null for a process that we cannot see, that is dying, or that is stuck.
-Survey::Stranger* Survey::identify(pid_t pid, Findings& findings, bool may_add) {
+Survey::UnlistedProcess* Survey::identify(pid_t pid, Findings& findings, bool may_add) {
   const auto process = in_host_pid_namespace() ? Process::find(pid) : std::nullopt;
-  const auto known = findings.strangers.find(pid);
-  const bool is_new = known == findings.strangers.end() || known->second.process != process;
+  const auto known = findings.unlisted.find(pid);
+  const bool is_new = known == findings.unlisted.end() || known->second.process != process;
   if (!process || (is_new && !may_add)) return nullptr;
-  Stranger& stranger = findings.strangers[pid];
+  UnlistedProcess& unlisted = findings.unlisted[pid];
   if (is_new) {
-    stranger.exit.reset();
-    stranger = {*process, Clock::now(), read_particulars(*process), process->watch()};
-    if (stranger.handle) {
-      stranger.exit = loop_.when_readable(stranger.handle.get(), [this, &stranger] {
-        stranger.exit.reset();
+    unlisted.exit.reset();
+    unlisted = {*process, Clock::now(), read_particulars(*process), process->watch()};
+    if (unlisted.handle) {
+      unlisted.exit = loop_.when_readable(unlisted.handle.get(), [this, &unlisted] {
+        unlisted.exit.reset();
         on_exit_();
       });
     }
   }
-  if (stranger.reading.valid()) {
-    if (stranger.reading.wait_for(is_new ? kProcPatience : 0ms) != std::future_status::ready) {
+  if (unlisted.reading.valid()) {
+    if (unlisted.reading.wait_for(is_new ? kProcPatience : 0ms) != std::future_status::ready) {
       return nullptr;
     }
-    const Particulars particulars = stranger.reading.get();
+    const Particulars particulars = unlisted.reading.get();
     if (!particulars.uid || particulars.command.empty()) return nullptr;
-    stranger.uid = *particulars.uid;
-    stranger.command = summarize_command(particulars.command);
-    if (const Job* job = job_of(stranger, particulars.environment)) stranger.job = job->slice().id;
+    unlisted.uid = *particulars.uid;
+    unlisted.command = summarize_command(particulars.command);
+    if (const RunningSlice* job = job_of(unlisted, particulars.environment))
+      unlisted.job = job->slice().id;
   }
-  return stranger.command.empty() ? nullptr : &stranger;
+  return unlisted.command.empty() ? nullptr : &unlisted;
 }
 
 // On a thread, since these reads wait for a lock that a process stuck in the driver can hold.
@@ -179,47 +180,48 @@ std::future<Survey::Particulars> Survey::read_particulars(const Process& process
   return reading;
 }
 
-Job* Survey::job_of(const Stranger& stranger, const Environment& environment) {
-  Job* named = jobs_.in_directory(environment.get(ledger::kSliceVariable).value_or(""));
-  if (named != nullptr && named->slice().uid == stranger.uid) return named;
+RunningSlice* Survey::job_of(const UnlistedProcess& unlisted, const Environment& environment) {
+  RunningSlice* named = jobs_.in_directory(environment.get(ledger::kSliceVariable).value_or(""));
+  if (named != nullptr && named->slice().uid == unlisted.uid) return named;
   constexpr int kMostGenerations = 256;
-  std::optional<Process> ancestor = stranger.process;
+  std::optional<Process> ancestor = unlisted.process;
   for (int i = 0; ancestor && i < kMostGenerations; ++i, ancestor = parent_of(*ancestor)) {
-    if (Job* job = jobs_.led_by(*ancestor)) return job;
+    if (RunningSlice* job = jobs_.led_by(*ancestor)) return job;
   }
   return nullptr;
 }
 
-std::vector<Room> Survey::rooms() const {
-  std::vector<Room> rooms;
+std::vector<GpuState> Survey::gpu_states() const {
+  std::vector<GpuState> gpu_states;
   for (const MonitoredGpu& gpu : gpus_) {
     const nvidia::Reading& reading = gpu.sample().memory;
     const Findings& findings = findings_.at(gpu.identity().uuid);
-    Room& room = rooms.emplace_back(Room{gpu.identity().uuid, gpu.identity().index, reading.total});
-    room.unmanaged = findings.outsiders_memory + findings.residue.lasting();
-    room.usable = reading.total - reading.reserved - room.unmanaged;
-    room.draining = findings.residue.passing();
-    room.unsettled = !findings.residue.is_expected();
-    room.fault = gpu.fault();
-    room.mps_memory = findings.mps_memory;
-    for (const Job& job : jobs_) {
-      const auto position = job.position_of(room.gpu);
+    GpuState& gpu_state =
+        gpu_states.emplace_back(GpuState{gpu.identity().uuid, gpu.identity().index, reading.total});
+    gpu_state.unmanaged = findings.unmanaged_memory + findings.residue.lasting();
+    gpu_state.usable = reading.total - reading.reserved - gpu_state.unmanaged;
+    gpu_state.draining = findings.residue.passing();
+    gpu_state.unsettled = !findings.residue.is_expected();
+    gpu_state.fault = gpu.fault();
+    gpu_state.mps_memory = findings.mps_memory;
+    for (const RunningSlice& job : jobs_) {
+      const auto position = job.position_of(gpu_state.gpu);
       if (!position) continue;
       const Slice& slice = job.slice();
       const Grant& grant = slice.grants[*position];
       const Bytes memory = job.memory_held(*position);
-      room.tenants.push_back({slice.id, slice.uid, slice.mode, memory, job.compute_held(),
-                              slice.processes, slice.whole, memory - grant.memory});
+      gpu_state.tenants.push_back({slice.id, slice.uid, slice.mode, memory, job.compute_held(),
+                                   slice.processes, slice.whole, memory - grant.memory});
     }
-    room.exclusive = reading.compute_mode == nvidia::ComputeMode::kExclusiveProcess &&
-                     !mps_.has_made_exclusive(room.gpu);
-    mps_.describe(gpu.identity(), room);
-    if (findings.foreign_mps && !room.mps && room.mps_problem.empty()) {
-      room.mps_problem = "somebody else's MPS server is at work on it";
-      room.mps_problem_may_pass = true;
+    gpu_state.exclusive = reading.compute_mode == nvidia::ComputeMode::kExclusiveProcess &&
+                          !mps_.has_made_exclusive(gpu_state.gpu);
+    mps_.describe(gpu.identity(), gpu_state);
+    if (findings.foreign_mps && !gpu_state.mps && gpu_state.mps_problem.empty()) {
+      gpu_state.mps_problem = "somebody else's MPS server is at work on it";
+      gpu_state.mps_problem_may_pass = true;
     }
   }
-  return rooms;
+  return gpu_states;
 }
 
 bool Survey::is_settled() const {

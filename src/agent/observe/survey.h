@@ -15,7 +15,7 @@ namespace gpuslice {
 class Survey {
  public:
   // `on_exit` is called when a program outside gpuslice ends, and so may have made room.
-  Survey(EventLoop& loop, MonitoredGpus& gpus, Jobs& jobs, const MpsPool& mps,
+  Survey(EventLoop& loop, MonitoredGpus& gpus, RunningSlices& jobs, const MpsPool& mps,
          EventLoop::Callback on_exit);
 
   // Reads every GPU and ledger, and updates each job's occupancy and escapes.
@@ -23,9 +23,9 @@ class Survey {
   void expect_release(const GpuUuid& gpu);
 
   // The last survey's figures, with the jobs and MPS daemons as they are now.
-  std::vector<Room> rooms() const;
-  const std::vector<ProgramStatus>& outsiders(const GpuUuid& gpu) const {
-    return findings_.at(gpu).outsiders;
+  std::vector<GpuState> gpu_states() const;
+  const std::vector<ProgramStatus>& unmanaged(const GpuUuid& gpu) const {
+    return findings_.at(gpu).unmanaged;
   }
   bool is_settled() const;
 
@@ -37,7 +37,7 @@ class Survey {
   };
 
   // A live process on a GPU that no ledger lists.
-  struct Stranger {
+  struct UnlistedProcess {
     Process process;
     Clock::time_point first_seen;
     std::future<Particulars> reading;
@@ -56,23 +56,23 @@ class Survey {
 
   struct Findings {
     Residue residue;
-    Bytes outsiders_memory = 0;
-    std::vector<ProgramStatus> outsiders;
+    Bytes unmanaged_memory = 0;
+    std::vector<ProgramStatus> unmanaged;
     std::optional<Bytes> mps_memory;
     bool foreign_mps = false;
     std::map<pid_t, Clock::time_point> listed_since;
-    std::map<pid_t, Stranger> strangers;
+    std::map<pid_t, UnlistedProcess> unlisted;
   };
 
   static std::future<Particulars> read_particulars(const Process& process);
   Credit credit_ledgers(const GpuUuid& gpu, std::map<pid_t, Bytes>& unclaimed);
   void account_for(const MonitoredGpu& gpu);
-  Stranger* identify(pid_t pid, Findings& findings, bool may_add);
-  Job* job_of(const Stranger& stranger, const Environment& environment);
+  UnlistedProcess* identify(pid_t pid, Findings& findings, bool may_add);
+  RunningSlice* job_of(const UnlistedProcess& unlisted, const Environment& environment);
 
   EventLoop& loop_;
   MonitoredGpus& gpus_;
-  Jobs& jobs_;
+  RunningSlices& jobs_;
   const MpsPool& mps_;
   EventLoop::Callback on_exit_;
   std::map<GpuUuid, Findings> findings_;

@@ -31,8 +31,8 @@ void require_owner(const Caller& caller, const Slice& slice) {
               "only its owner or root may use it");
 }
 
-Job& leased_job(Jobs& jobs, const std::string& key) {
-  Job* job = jobs.keyed(key, true);
+RunningSlice& leased_job(RunningSlices& jobs, const std::string& key) {
+  RunningSlice* job = jobs.keyed(key, true);
   if (job == nullptr) {
     throw Error(Code::kNotFound, fmt::format("there is no slice for {}", printable(key)));
   }
@@ -74,8 +74,8 @@ void Agent::after_survey(const CallerPtr& caller, EventLoop::Callback answer) {
   look_soon();
 }
 
-Job& Agent::owned_job(const Caller& caller, const std::string& name) {
-  Job* job = jobs_.named(printable(name));
+RunningSlice& Agent::owned_job(const Caller& caller, const std::string& name) {
+  RunningSlice* job = jobs_.named(printable(name));
   if (job == nullptr) {
     throw Error(Code::kNotFound, fmt::format("no running slice is named '{}'", printable(name)),
                 "see 'gpuslice ls'");
@@ -96,7 +96,7 @@ void Agent::later(Milliseconds delay, EventLoop::Callback callback) {
 void Agent::reply_when_freed(const CallerPtr& caller, SliceId id, const Reply& freed,
                              const Reply& kept) {
   constexpr Milliseconds kPatience = 3s;
-  Job* job = jobs_.find(id);
+  RunningSlice* job = jobs_.find(id);
   if (job == nullptr) return caller->reply(freed);
   job->when_freed.emplace_back([caller, freed] { caller->reply(freed); });
   later(kPatience, [caller, kept] { caller->reply(kept); });
@@ -118,7 +118,7 @@ void Agent::serve(const CallerPtr& caller, const Lookup& call) {
 void Agent::serve(const CallerPtr& caller, const Release& call) {
   require_administrator(*caller, "release a lease");
   admission_.withdraw_lease(call.key);
-  Job* job = jobs_.keyed(call.key, true);
+  RunningSlice* job = jobs_.keyed(call.key, true);
   if (job == nullptr) return caller->reply(Done{});
   job->amend([](Slice& slice) { slice.released = true; });
   reply_when_freed(
@@ -138,7 +138,7 @@ void Agent::serve(const CallerPtr& caller, const Stop& call) {
     wake();
     return caller->reply(Done{});
   }
-  Job& job = owned_job(*caller, call.name);
+  RunningSlice& job = owned_job(*caller, call.name);
   const Slice& slice = job.slice();
   stoppers_[slice.id].push_back(caller);
   if (stoppers_[slice.id].size() > 1) return;
@@ -183,13 +183,13 @@ void Agent::serve(const CallerPtr& caller, const Resize& call) {
 }
 
 // A change outdates the rooms, so a round makes at most one.
-void Agent::resize_next(std::span<const Room> rooms) {
+void Agent::resize_next(std::span<const GpuState> gpu_states) {
   bool changed = false;
   std::erase_if(resizes_, [&](const PendingResize& pending) {
     if (!pending.caller->is_connected()) return true;
     if (changed) return false;
     try {
-      changed = try_resize(pending, rooms);
+      changed = try_resize(pending, gpu_states);
       return changed;
     } catch (const Error& error) {
       pending.caller->fail(error);
@@ -200,13 +200,13 @@ void Agent::resize_next(std::span<const Room> rooms) {
   if (!resizes_.empty()) resize_timer_ = loop_.after(10ms, [this] { wake(); });
 }
 
-bool Agent::try_resize(const PendingResize& pending, std::span<const Room> rooms) {
+bool Agent::try_resize(const PendingResize& pending, std::span<const GpuState> gpu_states) {
   const auto& [caller, call, patience] = pending;
-  Job& job = owned_job(*caller, call.name);
+  RunningSlice& job = owned_job(*caller, call.name);
   if (job.slice().lease) {
     require_administrator(*caller, "resize a slice that a scheduler has granted");
   }
-  if (auto notes = resize(job, call, rooms, config_.governing(), jobs_)) {
+  if (auto notes = resize(job, call, gpu_states, config_.governing(), jobs_)) {
     log("{}: {}", job.slice().name, join(*notes, "; "));
     caller->reply(Done{std::move(*notes)});
     return true;
@@ -220,7 +220,7 @@ void Agent::serve(const CallerPtr& caller, const Query& call) {
   const std::optional<std::string> name =
       call.name ? std::optional(printable(*call.name)) : std::nullopt;
   Status status;
-  for (const Job& job : jobs_) {
+  for (const RunningSlice& job : jobs_) {
     if (name && job.slice().name != name) continue;
     status.slices.push_back(report_slice(job, gpus_));
     if (stoppers_.contains(job.slice().id)) status.slices.back().state = "stopping";
@@ -237,7 +237,7 @@ void Agent::serve(const CallerPtr& caller, const Query& call) {
 }
 
 void Agent::serve(const CallerPtr& caller, const AskConfiguration&) {
-  std::vector<std::string> pending = mps_.unapplied(survey_.rooms());
+  std::vector<std::string> pending = mps_.unapplied(survey_.gpu_states());
   if (pending.empty() && !config_.is_applied()) {
     pending.emplace_back("the agent is applying its configuration");
   }

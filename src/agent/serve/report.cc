@@ -11,7 +11,7 @@ int index_of(const GpuUuid& uuid, const MonitoredGpus& gpus) {
 }
 
 // The pacer's figure, or else NVML's if it can tell the job's processes from the rest.
-std::optional<Percent> compute_used(const Job& job, std::size_t position,
+std::optional<Percent> compute_used(const RunningSlice& job, std::size_t position,
                                     const MonitoredGpus& gpus) {
   if (const auto paced = job.occupancy[position].compute_used) return Percent{*paced};
   const MonitoredGpu* gpu = find_gpu(job.slice().grants[position].gpu, gpus);
@@ -34,7 +34,7 @@ std::optional<std::string> unless_empty(const std::string& text) {
   return text.empty() ? std::nullopt : std::optional(text);
 }
 
-std::vector<pid_t> pids_of(const Job& job) {
+std::vector<pid_t> pids_of(const RunningSlice& job) {
   std::vector<pid_t> pids;
   const auto add = [&](pid_t pid) {
     if (pid > 0 && std::find(pids.begin(), pids.end(), pid) == pids.end()) pids.push_back(pid);
@@ -47,7 +47,7 @@ std::vector<pid_t> pids_of(const Job& job) {
   return pids;
 }
 
-void warn_about_grant(const Job& job, std::size_t position, int index,
+void warn_about_grant(const RunningSlice& job, std::size_t position, int index,
                       std::vector<std::string>& warnings) {
   constexpr Bytes kTolerance = 64 * kMiB;
   const Slice& slice = job.slice();
@@ -68,7 +68,7 @@ void warn_about_grant(const Job& job, std::size_t position, int index,
   }
 }
 
-std::vector<std::string> warnings_about(const Job& job, const MonitoredGpus& gpus) {
+std::vector<std::string> warnings_about(const RunningSlice& job, const MonitoredGpus& gpus) {
   const Slice& slice = job.slice();
   std::vector<std::string> warnings;
   if (!slice.incident.empty()) warnings.push_back(slice.incident);
@@ -103,7 +103,7 @@ Timestamp timestamp_now() {
   return static_cast<double>(std::chrono::system_clock::now().time_since_epoch() / 1ms) / 1e3;
 }
 
-SliceStatus report_slice(const Job& job, const MonitoredGpus& gpus) {
+SliceStatus report_slice(const RunningSlice& job, const MonitoredGpus& gpus) {
   const Slice& slice = job.slice();
   SliceStatus status{
       .name = slice.name,
@@ -135,31 +135,32 @@ SliceStatus report_slice(const Job& job, const MonitoredGpus& gpus) {
 }
 
 std::vector<GpuStatus> report_gpus(const MonitoredGpus& gpus, const Survey& survey,
-                                   const MpsPool& mps, Jobs& jobs) {
-  const std::vector<Room> rooms = survey.rooms();
+                                   const MpsPool& mps, RunningSlices& jobs) {
+  const std::vector<GpuState> gpu_states = survey.gpu_states();
   std::vector<GpuStatus> statuses;
   for (const MonitoredGpu& gpu : gpus) {
-    const Room& room = room_of(gpu.identity().uuid, rooms);
+    const GpuState& gpu_state = state_of(gpu.identity().uuid, gpu_states);
     GpuStatus& status =
-        statuses.emplace_back(GpuStatus{.uuid = room.gpu,
-                                        .index = room.index,
+        statuses.emplace_back(GpuStatus{.uuid = gpu_state.gpu,
+                                        .index = gpu_state.index,
                                         .minor = gpu.identity().minor,
                                         .name = gpu.identity().name,
-                                        .memory_total = room.total,
-                                        .memory_usable = usable_memory(room),
-                                        .memory_unmanaged = room.unmanaged,
-                                        .compute_granted = {room.sum(&Tenant::compute)},
-                                        .healthy = room.fault.empty(),
-                                        .problem = unless_empty(room.fault),
-                                        .mps = mps.status(room),
-                                        .unmanaged = survey.outsiders(room.gpu)});
-    for (const Job& job : jobs) {
-      if (const auto position = job.position_of(room.gpu)) {
+                                        .memory_total = gpu_state.total,
+                                        .memory_usable = usable_memory(gpu_state),
+                                        .memory_unmanaged = gpu_state.unmanaged,
+                                        .compute_granted = {gpu_state.sum(&Tenant::compute)},
+                                        .healthy = gpu_state.fault.empty(),
+                                        .problem = unless_empty(gpu_state.fault),
+                                        .mps = mps.status(gpu_state),
+                                        .unmanaged = survey.unmanaged(gpu_state.gpu)});
+    for (const RunningSlice& job : jobs) {
+      if (const auto position = job.position_of(gpu_state.gpu)) {
         status.memory_granted += job.slice().grants[*position].memory;
       }
     }
-    if (status.healthy && !room.taken_whole()) {
-      status.memory_free = std::max<Bytes>(0, status.memory_usable - room.sum(&Tenant::memory));
+    if (status.healthy && !gpu_state.taken_whole()) {
+      status.memory_free =
+          std::max<Bytes>(0, status.memory_usable - gpu_state.sum(&Tenant::memory));
     }
     if (const auto busy = gpu.sample().utilization) {
       status.time_busy = Percent{*busy * (kWholeGpu / 100)};

@@ -8,8 +8,8 @@ namespace gpuslice {
 
 Timestamp timestamp_now();
 
-SliceStatus report_slice(const Job& job, const MonitoredGpus& gpus);
+SliceStatus report_slice(const RunningSlice& job, const MonitoredGpus& gpus);
 std::vector<GpuStatus> report_gpus(const MonitoredGpus& gpus, const Survey& survey,
-                                   const MpsPool& mps, Jobs& jobs);
+                                   const MpsPool& mps, RunningSlices& jobs);
 
 }  // namespace gpuslice

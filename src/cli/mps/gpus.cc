@@ -26,10 +26,12 @@ const std::vector<nvidia::Gpu>& all_gpus() {
 
 // GPUs are named here just as they are for a slice.
 std::vector<std::string> resolve(const Demand& demand) {
-  std::vector<Room> rooms;
-  for (const nvidia::Gpu& gpu : all_gpus()) rooms.push_back({.gpu = gpu.uuid, .index = gpu.index});
+  std::vector<GpuState> gpu_states;
+  for (const nvidia::Gpu& gpu : all_gpus())
+    gpu_states.push_back({.gpu = gpu.uuid, .index = gpu.index});
   std::vector<std::string> uuids;
-  for (const Room* room : select_gpus(demand, rooms)) uuids.push_back(room->gpu.text);
+  for (const GpuState* gpu_state : select_gpus(demand, gpu_states))
+    uuids.push_back(gpu_state->gpu.text);
   return uuids;
 }
 

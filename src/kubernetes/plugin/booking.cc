@@ -6,10 +6,10 @@ namespace gpuslice::kubernetes {
 namespace {
 
 // In the order of their indices, which is the order in which the container's NVML has them.
-std::vector<const Stock*> stock_for(const Offer& offer, const Ids& ids) {
-  std::vector<const Stock*> chosen;
+std::vector<const ResourceOnGpu*> stock_for(const Resource& offer, const Ids& ids) {
+  std::vector<const ResourceOnGpu*> chosen;
   for (const auto& [gpu, its_ids] : by_gpu(ids)) {
-    const Stock* stock = chosen.emplace_back(offer.find(gpu));
+    const ResourceOnGpu* stock = chosen.emplace_back(offer.find(gpu));
     if (stock == nullptr || std::ssize(its_ids) > stock->units) {
       throw Error(Code::kInvalid,
                   fmt::format("{} does not have {} of {} under the configuration in force",
@@ -17,12 +17,12 @@ std::vector<const Stock*> stock_for(const Offer& offer, const Ids& ids) {
                   "create the pod again");
     }
   }
-  std::ranges::sort(chosen, {}, &Stock::index);
+  std::ranges::sort(chosen, {}, &ResourceOnGpu::index);
   return chosen;
 }
 
-void refuse_what_is_not_allowed(const Offer& offer, const Ids& ids,
-                                const std::vector<const Stock*>& gpus) {
+void refuse_what_is_not_allowed(const Resource& offer, const Ids& ids,
+                                const std::vector<const ResourceOnGpu*>& gpus) {
   if (ids.empty()) throw Error(Code::kInvalid, "no device was asked for");
   if (offer.one_each && ids.size() > 1) {
     throw Error(Code::kInvalid,
@@ -41,14 +41,14 @@ void refuse_what_is_not_allowed(const Offer& offer, const Ids& ids,
 
 }  // namespace
 
-bool Allotment::overlaps(const Allotment& other) const {
+bool DeviceIds::overlaps(const DeviceIds& other) const {
   return resource == other.resource &&
          std::ranges::any_of(ids, [&](const std::string& id) { return other.ids.contains(id); });
 }
 
 int Booking::units_on_each_gpu() const {
-  std::size_t fewest = allotment.ids.size();
-  for (const auto& [gpu, ids] : by_gpu(allotment.ids)) fewest = std::min(fewest, ids.size());
+  std::size_t fewest = device_ids.ids.size();
+  for (const auto& [gpu, ids] : by_gpu(device_ids.ids)) fewest = std::min(fewest, ids.size());
   return static_cast<int>(fewest);
 }
 
@@ -56,8 +56,8 @@ bool Booking::is_on(const GpuUuid& gpu) const {
   return std::ranges::count(request.demand.gpus, gpu.text) != 0;
 }
 
-Booking make_booking(const Offer& offer, const Ids& ids) {
-  const std::vector<const Stock*> gpus = stock_for(offer, ids);
+Booking make_booking(const Resource& offer, const Ids& ids) {
+  const std::vector<const ResourceOnGpu*> gpus = stock_for(offer, ids);
   refuse_what_is_not_allowed(offer, ids, gpus);
 
   Booking booking{{offer.resource, ids}};
@@ -66,7 +66,7 @@ Booking make_booking(const Offer& offer, const Ids& ids) {
   request.lease = Lease{.any_user = true, .enforced = offer.is_enforced()};
 
   Demand& demand = request.demand;
-  for (const Stock* stock : gpus) demand.gpus.push_back(stock->gpu.text);
+  for (const ResourceOnGpu* stock : gpus) demand.gpus.push_back(stock->gpu.text);
   // Each GPU has a daemon of its own, and a process can be the client of only one.
   demand.mode = gpus.size() == 1 ? offer.mode : Mode::kIsolated;
   demand.burst = offer.unit == Unit::kCappedTimeSlice;

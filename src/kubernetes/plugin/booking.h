@@ -11,16 +11,16 @@ namespace gpuslice::kubernetes {
 using Ids = std::set<std::string>;
 
 // Some units of one resource. It is all that kubelet tells a plugin about a container.
-struct Allotment {
+struct DeviceIds {
   std::string resource;
   Ids ids;
 
-  bool overlaps(const Allotment& other) const;
-  auto operator<=>(const Allotment&) const = default;
+  bool overlaps(const DeviceIds& other) const;
+  auto operator<=>(const DeviceIds&) const = default;
 };
 
 struct Booking {
-  Allotment allotment;
+  DeviceIds device_ids;
   Request request;  // for its lease; the key is empty while it has none
 
   // How many units its slice is made of on each GPU. A slice is one size on all of its GPUs, so
@@ -31,7 +31,7 @@ struct Booking {
 };
 
 // Throws Error(kInvalid) if the offer does not allow these IDs together.
-Booking make_booking(const Offer& offer, const Ids& ids);
+Booking make_booking(const Resource& offer, const Ids& ids);
 
 std::map<GpuUuid, std::vector<std::string>> by_gpu(const Ids& ids);
 

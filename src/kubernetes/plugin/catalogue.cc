@@ -41,11 +41,11 @@ Unit shared_unit(const Reader& settings) {
                                                              : Unit::kTimeSlice;
 }
 
-Stock stock_of(const GpuStatus& gpu, Mode mode) {
-  Stock stock{.gpu = gpu.uuid,
-              .index = gpu.index,
-              .memory = gpu.memory_usable + gpu.memory_unmanaged,
-              .unmanaged = gpu.memory_unmanaged};
+ResourceOnGpu stock_of(const GpuStatus& gpu, Mode mode) {
+  ResourceOnGpu stock{.gpu = gpu.uuid,
+                      .index = gpu.index,
+                      .memory = gpu.memory_usable + gpu.memory_unmanaged,
+                      .unmanaged = gpu.memory_unmanaged};
   if (gpu.mps) stock.mps_pipe_directory = gpu.mps->pipe_directory;
   if (!gpu.healthy) {
     stock.problem = gpu.problem.value_or("it is unhealthy");
@@ -57,19 +57,19 @@ Stock stock_of(const GpuStatus& gpu, Mode mode) {
 
 }  // namespace
 
-const Stock* Offer::find(const GpuUuid& gpu) const {
-  const auto found = std::ranges::find(stock, gpu, &Stock::gpu);
+const ResourceOnGpu* Resource::find(const GpuUuid& gpu) const {
+  const auto found = std::ranges::find(stock, gpu, &ResourceOnGpu::gpu);
   return found != stock.end() ? &*found : nullptr;
 }
 
-const Offer* Catalogue::find(const std::string& resource) const {
-  const auto found = std::ranges::find(offers, resource, &Offer::resource);
+const Resource* Catalogue::find(const std::string& resource) const {
+  const auto found = std::ranges::find(offers, resource, &Resource::resource);
   return found != offers.end() ? &*found : nullptr;
 }
 
 void Catalogue::withdraw(const std::string& why) {
-  for (Offer& offer : offers) {
-    for (Stock& stock : offer.stock) stock.problem = why;
+  for (Resource& offer : offers) {
+    for (ResourceOnGpu& stock : offer.stock) stock.problem = why;
   }
 }
 
@@ -90,12 +90,12 @@ Catalogue make_catalogue(const protocol::Configuration& configuration,
   const Mode enforcing =
       settings.text("gpuslice.mode") == "isolated" ? Mode::kIsolated : Mode::kOverlap;
   const Unit unit = shared_unit(settings);
-  Offer shared{settings.text("sharing.resource"), unit,
-               unit == Unit::kReplica ? enforcing : Mode::kIsolated,
-               settings.is_on("sharing.failRequestsGreaterThanOne"),
-               settings.text("flags.plugin.sharedDevicesAllocationPolicy") == "packed"};
+  Resource shared{settings.text("sharing.resource"), unit,
+                  unit == Unit::kReplica ? enforcing : Mode::kIsolated,
+                  settings.is_on("sharing.failRequestsGreaterThanOne"),
+                  settings.text("flags.plugin.sharedDevicesAllocationPolicy") == "packed"};
   // Packing leaves the largest holes, which is all that lets a large request in.
-  Offer by_memory{kMemoryResource, Unit::kGib, enforcing, false, true};
+  Resource by_memory{kMemoryResource, Unit::kGib, enforcing, false, true};
   const int replicas = parse_integer<int>(settings.text("sharing.replicas")).value_or(1);
 
   const std::string choice = "gpuslice.kubernetes.byMemory";
@@ -105,8 +105,8 @@ Catalogue make_catalogue(const protocol::Configuration& configuration,
     const auto times_named =
         std::erase(unknown, gpu.uuid.text) + std::erase(unknown, std::to_string(gpu.index));
     const bool in_gib = times_named > 0 || settings.text(choice) == "all";
-    Offer& offer = in_gib ? by_memory : shared;
-    Stock& stock = offer.stock.emplace_back(stock_of(gpu, offer.mode));
+    Resource& offer = in_gib ? by_memory : shared;
+    ResourceOnGpu& stock = offer.stock.emplace_back(stock_of(gpu, offer.mode));
     stock.units = in_gib ? static_cast<int>(stock.memory / kGiB) : replicas;
   }
   if (std::ssize(shared.stock) * replicas > kMostIds) {
@@ -124,11 +124,11 @@ Catalogue make_catalogue(const protocol::Configuration& configuration,
        settings.text("flags.plugin.deviceIDStrategy") == "index",
        settings.is_on("gpuslice.kubernetes.mountMpsShm")},
       std::move(unknown)};
-  std::erase_if(catalogue.offers, [](const Offer& offer) { return offer.stock.empty(); });
+  std::erase_if(catalogue.offers, [](const Resource& offer) { return offer.stock.empty(); });
   return catalogue;
 }
 
-std::string device_id(const Offer& offer, const GpuUuid& gpu, int number) {
+std::string device_id(const Resource& offer, const GpuUuid& gpu, int number) {
   return offer.unit == Unit::kGpu ? gpu.text : fmt::format("{}::{}", gpu.text, number);
 }
 

@@ -12,7 +12,7 @@ namespace gpuslice::kubernetes {
 enum class Unit { kGpu, kTimeSlice, kCappedTimeSlice, kReplica, kGib };
 
 // One GPU's part of a resource.
-struct Stock {
+struct ResourceOnGpu {
   GpuUuid gpu;
   int index = 0;
   int units = 1;
@@ -22,16 +22,16 @@ struct Stock {
   std::string problem;  // why none of it is on offer
 };
 
-struct Offer {
+struct Resource {
   std::string resource;
   Unit unit = Unit::kGpu;
   Mode mode = Mode::kIsolated;
-  bool one_each = false;     // a container may have only one unit
-  bool packed = false;       // fill one GPU before the next
-  std::vector<Stock> stock;  // by index
+  bool one_each = false;             // a container may have only one unit
+  bool packed = false;               // fill one GPU before the next
+  std::vector<ResourceOnGpu> stock;  // by index
 
   bool is_enforced() const { return unit != Unit::kGpu && unit != Unit::kTimeSlice; }
-  const Stock* find(const GpuUuid& gpu) const;
+  const ResourceOnGpu* find(const GpuUuid& gpu) const;
 };
 
 // How NVIDIA's container runtime is told of a container's GPUs, and what else goes in with them.
@@ -44,11 +44,11 @@ struct Delivery {
 
 struct Catalogue {
   std::string fingerprint;
-  std::vector<Offer> offers;
+  std::vector<Resource> offers;
   Delivery delivery;
   std::vector<std::string> unknown_gpus;  // named in the configuration, but not on this node
 
-  const Offer* find(const std::string& resource) const;
+  const Resource* find(const std::string& resource) const;
   void withdraw(const std::string& why);
 };
 
@@ -63,7 +63,7 @@ Catalogue make_catalogue(const protocol::Configuration& configuration,
 bool has_mps_for_pods(const protocol::Configuration& configuration);
 
 // IDs are NVIDIA's: the GPU's UUID, and for a part of one "::" and a number from 0.
-std::string device_id(const Offer& offer, const GpuUuid& gpu, int number);
+std::string device_id(const Resource& offer, const GpuUuid& gpu, int number);
 GpuUuid gpu_of(const std::string& id);
 
 }  // namespace gpuslice::kubernetes

@@ -12,7 +12,7 @@ struct Mount {
   bool read_only = true;
 };
 
-struct Fittings {
+struct Entry {
   std::map<std::string, std::string> variables;
   std::vector<Mount> mounts;
 };
@@ -21,7 +21,7 @@ struct Fittings {
 void install_library(const Node& node);
 
 // `slice_link` must lead to the slice's directory by the time that the container starts.
-Fittings fit_out(const Node& node, const Catalogue& catalogue, const Booking& booking,
-                 const std::string& slice_link);
+Entry fit_out(const Node& node, const Catalogue& catalogue, const Booking& booking,
+              const std::string& slice_link);
 
 }  // namespace gpuslice::kubernetes

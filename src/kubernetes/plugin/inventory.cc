@@ -15,11 +15,11 @@ double ratio(std::int64_t part, std::int64_t whole) {
   return static_cast<double>(part) / static_cast<double>(std::max<std::int64_t>(whole, 1));
 }
 
-Load load_of(Bytes memory, Compute compute, const Stock& stock) {
+Load load_of(Bytes memory, Compute compute, const ResourceOnGpu& stock) {
   return {ratio(memory, stock.memory), ratio(compute, kWholeGpu)};
 }
 
-Load load_of_each_id(const Booking& booking, const Stock& stock) {
+Load load_of_each_id(const Booking& booking, const ResourceOnGpu& stock) {
   const Demand& demand = booking.request.demand;
   const double share = demand.share ? ratio(demand.share->numerator, demand.share->denominator) : 0;
   const Load load = demand.share
@@ -29,15 +29,15 @@ Load load_of_each_id(const Booking& booking, const Stock& stock) {
   return {load.memory / units, load.compute / units};
 }
 
-Load load_on(const Stock& stock, const std::vector<Booking>& held,
+Load load_on(const ResourceOnGpu& stock, const std::vector<Booking>& held,
              const std::vector<SliceStatus>& others) {
   // Counted by ID, because an init container hands its IDs on to the containers after it.
   std::map<std::pair<std::string, std::string>, Load> parts;
   for (const Booking& booking : held) {
     const Load each = load_of_each_id(booking, stock);
-    for (const std::string& id : booking.allotment.ids) {
+    for (const std::string& id : booking.device_ids.ids) {
       if (gpu_of(id) != stock.gpu) continue;
-      Load& part = parts[{booking.allotment.resource, id}];
+      Load& part = parts[{booking.device_ids.resource, id}];
       part = {std::max(part.memory, each.memory), std::max(part.compute, each.compute)};
     }
   }
@@ -53,7 +53,7 @@ Load load_on(const Stock& stock, const std::vector<Booking>& held,
   return sum;
 }
 
-int free_units(const Offer& offer, const Stock& stock, Load taken) {
+int free_units(const Resource& offer, const ResourceOnGpu& stock, Load taken) {
   constexpr double kRoundingError = 1e-6;
   double by_memory = (1 - taken.memory) * stock.units;
   // Programs outside gpuslice make a share smaller, but a GiB stays a GiB.
@@ -70,15 +70,15 @@ Inventory take_inventory(const Catalogue& catalogue, const std::vector<Booking>&
                          const std::vector<SliceStatus>& others) {
   Inventory inventory;
   for (const Booking& booking : held) {
-    const Offer* offer = catalogue.find(booking.allotment.resource);
-    for (const std::string& id : booking.allotment.ids) {
-      const Stock* stock = offer != nullptr ? offer->find(gpu_of(id)) : nullptr;
-      inventory[booking.allotment.resource][id] = stock != nullptr && stock->problem.empty();
+    const Resource* offer = catalogue.find(booking.device_ids.resource);
+    for (const std::string& id : booking.device_ids.ids) {
+      const ResourceOnGpu* stock = offer != nullptr ? offer->find(gpu_of(id)) : nullptr;
+      inventory[booking.device_ids.resource][id] = stock != nullptr && stock->problem.empty();
     }
   }
-  for (const Offer& offer : catalogue.offers) {
+  for (const Resource& offer : catalogue.offers) {
     Devices& devices = inventory[offer.resource];
-    for (const Stock& stock : offer.stock) {
+    for (const ResourceOnGpu& stock : offer.stock) {
       const auto is_in_the_way = [&](const Booking& booking) {
         return booking.is_enforced() != offer.is_enforced() && booking.is_on(stock.gpu);
       };
@@ -92,7 +92,7 @@ Inventory take_inventory(const Catalogue& catalogue, const std::vector<Booking>&
   return inventory;
 }
 
-Ids prefer(const Offer& offer, const Ids& available, const Ids& required, int size) {
+Ids prefer(const Resource& offer, const Ids& available, const Ids& required, int size) {
   Ids chosen = required;
   Ids unchosen = available;
   std::erase_if(unchosen, [&](const std::string& id) { return required.contains(id); });
@@ -106,7 +106,7 @@ Ids prefer(const Offer& offer, const Ids& available, const Ids& required, int si
       const auto& [gpu, ids] = entry;
       const bool keeps_it_whole =
           offer.is_enforced() && std::ssize(ids) >= missing && taken.size() == taken.count(gpu);
-      const Stock* stock = offer.find(gpu);
+      const ResourceOnGpu* stock = offer.find(gpu);
       return std::tuple(!keeps_it_whole, offer.packed ? std::ssize(ids) : -std::ssize(ids),
                         stock != nullptr ? stock->index : INT_MAX);
     };

@@ -115,7 +115,7 @@ class Endpoint::Service final : public v1beta1::DevicePlugin::Service {
   }
 
   template <typename Strings>
-  Allotment allotment(const Strings& ids) const {
+  DeviceIds device_ids(const Strings& ids) const {
     return {resource_, {ids.begin(), ids.end()}};
   }
 
@@ -153,8 +153,8 @@ class Endpoint::Service final : public v1beta1::DevicePlugin::Service {
     return guarded([&] {
       for (const auto& container : request->containers()) {
         const Ids ids =
-            allocator_.prefer(allotment(container.available()),
-                              allotment(container.must_include()).ids, container.size());
+            allocator_.prefer(device_ids(container.available()),
+                              device_ids(container.must_include()).ids, container.size());
         response->add_containers()->mutable_ids()->Add(ids.begin(), ids.end());
       }
     });
@@ -164,10 +164,10 @@ class Endpoint::Service final : public v1beta1::DevicePlugin::Service {
                         v1beta1::AllocateResponse* response) override {
     return guarded([&] {
       for (const v1beta1::Ids& container : request->containers()) {
-        const Fittings fittings = allocator_.allocate(allotment(container.ids()));
+        const Entry entry = allocator_.allocate(device_ids(container.ids()));
         auto& answer = *response->add_containers();
-        answer.mutable_envs()->insert(fittings.variables.begin(), fittings.variables.end());
-        for (const Mount& mount : fittings.mounts) {
+        answer.mutable_envs()->insert(entry.variables.begin(), entry.variables.end());
+        for (const Mount& mount : entry.mounts) {
           auto& entry = *answer.add_mounts();
           entry.set_container_path(mount.container_path);
           entry.set_host_path(mount.host_path);
@@ -178,7 +178,7 @@ class Endpoint::Service final : public v1beta1::DevicePlugin::Service {
   }
 
   grpc::Status PreStartContainer(Context*, const v1beta1::Ids* request, v1beta1::Empty*) override {
-    return guarded([&] { allocator_.prepare(allotment(request->ids())); });
+    return guarded([&] { allocator_.prepare(device_ids(request->ids())); });
   }
 
   const std::string resource_;

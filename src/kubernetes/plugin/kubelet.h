@@ -12,11 +12,11 @@ namespace gpuslice::kubernetes {
 class Allocator {
  public:
   // A failure would be the pod's.
-  virtual Ids prefer(const Allotment& available, const Ids& required, int size) = 0;
+  virtual Ids prefer(const DeviceIds& available, const Ids& required, int size) = 0;
   // Once for a container. It holds up every admission on the node, and a failure is final.
-  virtual Fittings allocate(const Allotment& allotment) = 0;
+  virtual Entry allocate(const DeviceIds& device_ids) = 0;
   // Before each start of a container. After a failure kubelet tries again.
-  virtual void prepare(const Allotment& allotment) = 0;
+  virtual void prepare(const DeviceIds& device_ids) = 0;
 
  protected:
   ~Allocator() = default;
@@ -44,7 +44,7 @@ struct Holder {
 
   bool operator==(const Holder&) const = default;
 };
-using Holders = std::map<Allotment, Holder>;
+using Holders = std::map<DeviceIds, Holder>;
 
 // Who holds what. It leaves out init containers, and may be empty just after kubelet has started.
 // Throws Error(kUnavailable).

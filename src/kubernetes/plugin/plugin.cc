@@ -21,13 +21,13 @@ constexpr Milliseconds kRoomPatience = 5s;
 constexpr Milliseconds kLockPatience = 2s;
 
 // An init container is known only by the IDs that it hands on to a later container of its pod.
-void name_after_holder(Request& request, const Allotment& allotment, const Holders& holders) {
+void name_after_holder(Request& request, const DeviceIds& device_ids, const Holders& holders) {
   request.name = "init-container";
   for (const auto& [held, holder] : holders) {
-    if (!held.overlaps(allotment)) continue;
+    if (!held.overlaps(device_ids)) continue;
     request.labels = {{"namespace", holder.pod_namespace}, {"pod", holder.pod}};
     request.name = holder.pod_namespace + "/" + holder.pod;
-    if (held != allotment) continue;
+    if (held != device_ids) continue;
     request.labels["container"] = holder.container;
     request.name += "/" + holder.container;
     break;
@@ -58,31 +58,32 @@ class Plugin final : public Allocator {
     }
   }
 
-  Ids prefer(const Allotment& available, const Ids& required, int size) override {
+  Ids prefer(const DeviceIds& available, const Ids& required, int size) override {
     const std::lock_guard lock(mutex_);
-    const Offer* offer = catalogue_.find(available.resource);
-    return kubernetes::prefer(offer != nullptr ? *offer : Offer{}, available.ids, required, size);
+    const Resource* offer = catalogue_.find(available.resource);
+    return kubernetes::prefer(offer != nullptr ? *offer : Resource{}, available.ids, required,
+                              size);
   }
 
-  Fittings allocate(const Allotment& allotment) override {
+  Entry allocate(const DeviceIds& device_ids) override {
     const std::lock_guard lock(mutex_);
-    Booking booking = book(allotment);
-    Fittings fittings = fit_out(node_, catalogue_, booking, registry_.link(allotment));
+    Booking booking = book(device_ids);
+    Entry entry = fit_out(node_, catalogue_, booking, registry_.link(device_ids));
     registry_.add(std::move(booking));
-    return fittings;
+    return entry;
   }
 
-  void prepare(const Allotment& allotment) override {
+  void prepare(const DeviceIds& device_ids) override {
     std::optional<Request> request = locked([&] {
-      if (!registry_.contains(allotment)) book_late(allotment);
-      return registry_.begin_start(allotment);
+      if (!registry_.contains(device_ids)) book_late(device_ids);
+      return registry_.begin_start(device_ids);
     });
     if (!request) return;  // A restart, which needs no agent.
     const Holders holders = list_holders(node_);
-    locked([&] { require_one_resource(allotment, holders); });
-    name_after_holder(*request, allotment, holders);
+    locked([&] { require_one_resource(device_ids, holders); });
+    name_after_holder(*request, device_ids, holders);
     const Slice slice = acquire(*request);
-    locked([&] { registry_.finish_start(allotment, slice, holders.contains(allotment)); });
+    locked([&] { registry_.finish_start(device_ids, slice, holders.contains(device_ids)); });
     log("{}: has {}", slice.name, describe(request->demand));
   }
 
@@ -136,8 +137,8 @@ class Plugin final : public Allocator {
       for (const std::string& name : catalogue.unknown_gpus) {
         report("byMemory: " + name, "this node has no such GPU");
       }
-      for (const Offer& offer : catalogue.offers) {
-        for (const Stock& stock : offer.stock) {
+      for (const Resource& offer : catalogue.offers) {
+        for (const ResourceOnGpu& stock : offer.stock) {
           report(fmt::format("GPU {}", stock.index), stock.problem);
         }
       }
@@ -161,18 +162,19 @@ class Plugin final : public Allocator {
     }
   }
 
-  Booking book(const Allotment& allotment) const {
-    const Offer* offer = catalogue_.find(allotment.resource);
+  Booking book(const DeviceIds& device_ids) const {
+    const Resource* offer = catalogue_.find(device_ids.resource);
     if (offer == nullptr) {
-      throw Error(Code::kNotFound, fmt::format("this node no longer offers {}", allotment.resource),
+      throw Error(Code::kNotFound,
+                  fmt::format("this node no longer offers {}", device_ids.resource),
                   "create the pod again");
     }
-    return make_booking(*offer, allotment.ids);
+    return make_booking(*offer, device_ids.ids);
   }
 
   // Another plugin may have admitted it, and mounts cannot be added now.
-  void book_late(const Allotment& allotment) {
-    Booking booking = book(allotment);
+  void book_late(const DeviceIds& device_ids) {
+    Booking booking = book(device_ids);
     if (booking.is_enforced()) {
       throw Error(Code::kNotFound,
                   "there is no record of this container's admission, so it would have no limits",
@@ -182,14 +184,14 @@ class Plugin final : public Allocator {
   }
 
   // kubelet would give the container some of the mounts and variables of each.
-  void require_one_resource(const Allotment& allotment, const Holders& holders) const {
-    const auto own = holders.find(allotment);
+  void require_one_resource(const DeviceIds& device_ids, const Holders& holders) const {
+    const auto own = holders.find(device_ids);
     if (own == holders.end()) return;
     for (const auto& [other, holder] : holders) {
-      if (other == allotment || holder != own->second || !registry_.contains(other)) continue;
+      if (other == device_ids || holder != own->second || !registry_.contains(other)) continue;
       throw Error(Code::kInvalid,
                   fmt::format("the container asks for both {} and {}, which are on different GPUs",
-                              allotment.resource, other.resource),
+                              device_ids.resource, other.resource),
                   "ask for one of them");
     }
   }

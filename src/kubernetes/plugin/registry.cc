@@ -23,8 +23,8 @@ constexpr Milliseconds kMountCheckInterval = 2s;
 // its pod's sandbox is replaced.
 constexpr std::chrono::days kRetention{30};
 
-std::string spell(const Allotment& allotment) {
-  return allotment.resource + " " + join({allotment.ids.begin(), allotment.ids.end()}, " ");
+std::string spell(const DeviceIds& device_ids) {
+  return device_ids.resource + " " + join({device_ids.ids.begin(), device_ids.ids.end()}, " ");
 }
 
 }  // namespace
@@ -55,55 +55,58 @@ void Registry::adopt(const std::string& path) {
   const auto call = protocol::decode<protocol::Call>(lines[1]);
   const auto* acquire = std::get_if<protocol::Acquire>(&call);
   if (acquire == nullptr) throw Error(Code::kInvalid, "it holds no request");
-  const Allotment allotment{head[1], {head.begin() + 2, head.end()}};
-  entries_[allotment] = {{allotment, acquire->request}};
+  const DeviceIds device_ids{head[1], {head.begin() + 2, head.end()}};
+  records_[device_ids] = {{device_ids, acquire->request}};
 }
 
 void Registry::save(const Booking& booking) const {
-  replace_file(stem(booking.allotment) + kSuffix,
-               fmt::format("{} {}\n{}", kFormat, spell(booking.allotment),
+  replace_file(stem(booking.device_ids) + kSuffix,
+               fmt::format("{} {}\n{}", kFormat, spell(booking.device_ids),
                            protocol::encode<protocol::Call>(protocol::Acquire{booking.request})));
 }
 
 // kubelet keeps this path for as long as a pod lives, so it must not change between releases.
-std::string Registry::stem(const Allotment& allotment) const {
-  const std::string text = spell(allotment);
+std::string Registry::stem(const DeviceIds& device_ids) const {
+  const std::string text = spell(device_ids);
   return fmt::format("{}/{:016x}", directory_, XXH64(text.data(), text.size(), 0));
 }
 
-std::string Registry::link(const Allotment& allotment) const { return stem(allotment) + ".slice"; }
+std::string Registry::link(const DeviceIds& device_ids) const {
+  return stem(device_ids) + ".slice";
+}
 
-std::optional<std::string> Registry::slice_directory(const Allotment& allotment) const {
+std::optional<std::string> Registry::slice_directory(const DeviceIds& device_ids) const {
   std::array<char, PATH_MAX> target{};
-  if (readlink(link(allotment).c_str(), target.data(), target.size() - 1) <= 0) return std::nullopt;
+  if (readlink(link(device_ids).c_str(), target.data(), target.size() - 1) <= 0)
+    return std::nullopt;
   const std::string ledger = fmt::format("{}/{}", target.data(), ledger::kLedgerFile);
   return access(ledger.c_str(), F_OK) == 0 ? std::optional(target.data()) : std::nullopt;
 }
 
-void Registry::touch(Entry& entry) {
-  entry.held = true;
-  entry.touched = Clock::now();
-  entry.benefit_of_doubt = Deadline(kTimeToAppear);
+void Registry::touch(Record& record) {
+  record.held = true;
+  record.touched = Clock::now();
+  record.benefit_of_doubt = Deadline(kTimeToAppear);
 }
 
 // The link goes first, so that one which is there always leads to a lease that is being kept.
 void Registry::drop_lease(Booking& booking) const {
-  remove_tree(link(booking.allotment));
+  remove_tree(link(booking.device_ids));
   if (!std::exchange(booking.request.key, {}).empty()) save(booking);
 }
 
 void Registry::add(Booking booking) {
-  remove_tree(link(booking.allotment));
+  remove_tree(link(booking.device_ids));
   save(booking);
-  Entry& entry = entries_[booking.allotment];
-  entry.booking = std::move(booking);
-  touch(entry);
+  Record& record = records_[booking.device_ids];
+  record.booking = std::move(booking);
+  touch(record);
 }
 
 // The agent would let the two kinds in together. Only a pod that overtook a change gets this far.
 void Registry::require_own_kind(const Booking& booking) const {
-  for (const auto& [allotment, entry] : entries_) {
-    const Booking& other = entry.booking;
+  for (const auto& [device_ids, record] : records_) {
+    const Booking& other = record.booking;
     if (other.request.key.empty() || other.is_enforced() == booking.is_enforced()) continue;
     for (const std::string& gpu : booking.request.demand.gpus) {
       if (!other.is_on({gpu})) continue;
@@ -114,73 +117,73 @@ void Registry::require_own_kind(const Booking& booking) const {
   }
 }
 
-std::optional<Request> Registry::begin_start(const Allotment& allotment) {
-  Entry& entry = entries_.at(allotment);
-  touch(entry);
+std::optional<Request> Registry::begin_start(const DeviceIds& device_ids) {
+  Record& record = records_.at(device_ids);
+  touch(record);
   // No two running containers share an ID: these were an earlier pod's, or an init container's.
-  for (auto& [theirs, other] : entries_) {
-    if (&other == &entry || !theirs.overlaps(allotment)) continue;
+  for (auto& [theirs, other] : records_) {
+    if (&other == &record || !theirs.overlaps(device_ids)) continue;
     other.benefit_of_doubt = Deadline(0ms);
     drop_lease(other.booking);
   }
-  if (slice_directory(allotment)) return std::nullopt;
-  Request& request = entry.booking.request;
+  if (slice_directory(device_ids)) return std::nullopt;
+  Request& request = record.booking.request;
   if (request.key.empty()) {
-    require_own_kind(entry.booking);
+    require_own_kind(record.booking);
     request.key = fmt::format("{}{}", kKeyPrefix,
                               std::chrono::system_clock::now().time_since_epoch().count());
   }
-  save(entry.booking);
+  save(record.booking);
   return request;
 }
 
-void Registry::finish_start(const Allotment& allotment, const Slice& slice, bool listed) {
-  const auto found = entries_.find(allotment);
-  if (found == entries_.end() || found->second.booking.request.key != slice.key) {
+void Registry::finish_start(const DeviceIds& device_ids, const Slice& slice, bool listed) {
+  const auto found = records_.find(device_ids);
+  if (found == records_.end() || found->second.booking.request.key != slice.key) {
     throw Error(Code::kUnavailable, "the container's devices were taken back as it started");
   }
   touch(found->second);
   if (listed) found->second.benefit_of_doubt = Deadline(0ms);
-  if (slice_directory(allotment) == slice.directory) return;  // A retry has overtaken this call.
-  const std::string path = link(allotment);
+  if (slice_directory(device_ids) == slice.directory) return;  // A retry has overtaken this call.
+  const std::string path = link(device_ids);
   remove_tree(path);
   if (symlink(slice.directory.c_str(), path.c_str()) != 0) throw_errno("create", path);
 }
 
 void Registry::review(const Holders& holders, Clock::time_point asked_at) {
-  for (auto& [allotment, entry] : entries_) {
-    if (entry.touched > asked_at) continue;
-    if (holders.contains(allotment)) {
-      entry = {std::move(entry.booking), true, asked_at};
-    } else if (entry.held && entry.benefit_of_doubt.passed()) {
-      const auto directory = slice_directory(allotment);
+  for (auto& [device_ids, record] : records_) {
+    if (record.touched > asked_at) continue;
+    if (holders.contains(device_ids)) {
+      record = {std::move(record.booking), true, asked_at};
+    } else if (record.held && record.benefit_of_doubt.passed()) {
+      const auto directory = slice_directory(device_ids);
       if (directory && is_mounted(*directory)) {
-        entry.benefit_of_doubt = Deadline(kMountCheckInterval);
+        record.benefit_of_doubt = Deadline(kMountCheckInterval);
         continue;
       }
-      drop_lease(entry.booking);
-      entry = {std::move(entry.booking), false, asked_at};
+      drop_lease(record.booking);
+      record = {std::move(record.booking), false, asked_at};
     }
   }
-  std::erase_if(entries_, [&](const auto& pair) {
-    const auto& [allotment, entry] = pair;
-    const bool expired = !entry.held && asked_at - entry.touched > kRetention;
-    if (expired) remove_tree(stem(allotment) + kSuffix);
+  std::erase_if(records_, [&](const auto& pair) {
+    const auto& [device_ids, record] = pair;
+    const bool expired = !record.held && asked_at - record.touched > kRetention;
+    if (expired) remove_tree(stem(device_ids) + kSuffix);
     return expired;
   });
 }
 
 std::vector<Booking> Registry::held() const {
   std::vector<Booking> bookings;
-  for (const auto& [allotment, entry] : entries_) {
-    if (entry.held) bookings.push_back(entry.booking);
+  for (const auto& [device_ids, record] : records_) {
+    if (record.held) bookings.push_back(record.booking);
   }
   return bookings;
 }
 
 bool Registry::has_lease(const std::string& key) const {
   return std::ranges::any_of(
-      entries_, [&](const auto& pair) { return pair.second.booking.request.key == key; });
+      records_, [&](const auto& pair) { return pair.second.booking.request.key == key; });
 }
 
 }  // namespace gpuslice::kubernetes

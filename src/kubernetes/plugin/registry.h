@@ -18,15 +18,15 @@ class Registry {
 
   // Replaces any earlier booking of the same IDs.
   void add(Booking booking);
-  bool contains(const Allotment& allotment) const { return entries_.contains(allotment); }
-  bool empty() const { return entries_.empty(); }
-  std::string link(const Allotment& allotment) const;
+  bool contains(const DeviceIds& device_ids) const { return records_.contains(device_ids); }
+  bool empty() const { return records_.empty(); }
+  std::string link(const DeviceIds& device_ids) const;
 
   // For a container that is about to start. Returns the lease to ask for, unless it has its slice.
   // Throws while it has to wait for other containers to end.
-  std::optional<Request> begin_start(const Allotment& allotment);
+  std::optional<Request> begin_start(const DeviceIds& device_ids);
   // `listed` says whether kubelet lists the container. Throws if the lease was dropped meanwhile.
-  void finish_start(const Allotment& allotment, const Slice& slice, bool listed);
+  void finish_start(const DeviceIds& device_ids, const Slice& slice, bool listed);
 
   // Ends the bookings of containers that have gone, given what kubelet said at `asked_at`.
   void review(const Holders& holders, Clock::time_point asked_at);
@@ -36,23 +36,23 @@ class Registry {
   bool has_lease(const std::string& key) const;
 
  private:
-  struct Entry {
+  struct Record {
     Booking booking;
     bool held = true;
     Clock::time_point touched = Clock::now();
     Deadline benefit_of_doubt{0ms};  // until when it is held although kubelet does not list it
   };
 
-  std::string stem(const Allotment& allotment) const;
-  std::optional<std::string> slice_directory(const Allotment& allotment) const;
+  std::string stem(const DeviceIds& device_ids) const;
+  std::optional<std::string> slice_directory(const DeviceIds& device_ids) const;
   void adopt(const std::string& path);
   void save(const Booking& booking) const;
   void require_own_kind(const Booking& booking) const;
-  void touch(Entry& entry);
+  void touch(Record& record);
   void drop_lease(Booking& booking) const;
 
   std::string directory_;
-  std::map<Allotment, Entry> entries_;
+  std::map<DeviceIds, Record> records_;
 };
 
 }  // namespace gpuslice::kubernetes

@@ -61,12 +61,12 @@ std::uint64_t bytes_of(const Descriptor& array, unsigned levels) {
 
 template <typename Destroy>
 CUresult destroy_array(const void* handle, Destroy destroy) {
-  return if_running(destroy, [&](Job& job) {
-    Table<Allocation>& arrays = job.allocations.arrays();
+  return if_running(destroy, [&](Process& process) {
+    Table<Allocation>& arrays = process.allocations.arrays();
     Allocation array{};
-    if (!job.locked([&] { return arrays.take(key_of(handle), array); })) return destroy();
+    if (!process.locked([&] { return arrays.take(key_of(handle), array); })) return destroy();
     const CUresult result = destroy();
-    const Locked locked(job.lock);
+    const Locked locked(process.lock);
     if (result == CUDA_SUCCESS) {
       array.context->gpu->refund(array.bytes);
       array.context->gpu->measure();
@@ -83,27 +83,27 @@ CUresult destroy_any(CUmipmappedArray mipmap) { return cuMipmappedArrayDestroy(m
 template <typename Handle, typename Descriptor, typename Create>
 CUresult create_array(Handle* handle, const Descriptor* descriptor, unsigned levels,
                       Create create) {
-  return with_job(create, [&](Job& job) {
+  return with_process(create, [&](Process& process) {
     const CUcontext current = current_handle();
-    Context* context = job.locked([&] { return job.current_context(current); });
+    Context* context = process.locked([&] { return process.current_context(current); });
     if (context == nullptr || handle == nullptr || descriptor == nullptr) return create();
     Gpu& gpu = *context->gpu;
     const std::uint64_t bytes = bytes_of(*descriptor, levels);
     {
-      const Locked locked(job.lock);
+      const Locked locked(process.lock);
       if (!gpu.reserve(bytes)) return gpu.refuse(bytes, " for an array");
       gpu.begin_call();
     }
     const CUresult result = create();
     std::uint64_t padding = 0;
     {
-      const Locked locked(job.lock);
+      const Locked locked(process.lock);
       gpu.end_call();
       if (result != CUDA_SUCCESS) {
         gpu.refund(bytes);
         return result;
       }
-      if (Allocation* record = job.allocations.arrays().obtain(key_of(*handle))) {
+      if (Allocation* record = process.allocations.arrays().obtain(key_of(*handle))) {
         const Allocation stale = std::exchange(*record, {context, bytes});
         if (stale.context != nullptr) stale.context->gpu->refund(stale.bytes);
       }
@@ -114,7 +114,7 @@ CUresult create_array(Handle* handle, const Descriptor* descriptor, unsigned lev
       }
     }
     destroy_any(std::exchange(*handle, nullptr));
-    return job.locked([&] { return gpu.refuse(bytes + padding, " for an array"); });
+    return process.locked([&] { return gpu.refuse(bytes + padding, " for an array"); });
   });
 }
 

@@ -8,9 +8,9 @@ namespace {
 
 template <typename Load, typename Undo>
 CUresult load_measured(const char* purpose, Load load, Undo undo) {
-  return with_job(load, [&](Job& job) {
+  return with_process(load, [&](Process& process) {
     const CUresult result = load();
-    return result == CUDA_SUCCESS ? admit_overhead(job, purpose, undo) : result;
+    return result == CUDA_SUCCESS ? admit_overhead(process, purpose, undo) : result;
   });
 }
 
@@ -29,7 +29,8 @@ CUresult load_library(CUlibrary* library, Load load) {
 }
 
 CUresult after_unload(CUresult result) {
-  if (Job* job = Job::running(); job != nullptr && result == CUDA_SUCCESS) job->measure_all();
+  if (Process* process = Process::running(); process != nullptr && result == CUDA_SUCCESS)
+    process->measure_all();
   return result;
 }
 
@@ -39,10 +40,10 @@ CUresult after_unload(CUresult result) {
 template <typename Handle>
 CUresult after_lookup(CUresult result, const Handle* found) {
   static constinit std::array<std::atomic<Handle>, 509> seen{};
-  Job* job = Job::running();
-  if (job == nullptr || result != CUDA_SUCCESS || found == nullptr) return result;
+  Process* process = Process::running();
+  if (process == nullptr || result != CUDA_SUCCESS || found == nullptr) return result;
   if (seen[std::bit_cast<std::uint64_t>(*found) % seen.size()].exchange(*found) != *found) {
-    job->expect_overhead();
+    process->expect_overhead();
   }
   return result;
 }
@@ -105,7 +106,7 @@ CUresult cuCtxSetLimit(CUlimit limit, size_t value) {
 
 CUresult cuFuncLoad(CUfunction function) {
   const CUresult result = REAL(cuFuncLoad)(function);
-  if (Job* job = Job::running()) job->expect_overhead();
+  if (Process* process = Process::running()) process->expect_overhead();
   return result;
 }
 

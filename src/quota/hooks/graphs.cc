@@ -47,7 +47,7 @@ void for_each_node(CUgraph graph, Visit& visit) {
 }
 
 // Nothing, if the graph allocates nothing.
-std::optional<GraphNeeds> survey(Job& job, CUgraph graph) {
+std::optional<GraphNeeds> survey(Process& process, CUgraph graph) {
   GraphNeeds needs{};
   Table<GraphAllocation> allocations;
   auto note_allocation = [&](CUgraphNode node, CUgraphNodeType type) {
@@ -56,7 +56,7 @@ std::optional<GraphNeeds> survey(Job& job, CUgraph graph) {
         REAL(cuGraphMemAllocNodeGetParams)(node, &request) != CUDA_SUCCESS) {
       return;
     }
-    Gpu* gpu = job.gpu(request.poolProps.location);
+    Gpu* gpu = process.gpu(request.poolProps.location);
     if (gpu == nullptr) return;
     GraphNeeds::OnGpu& need = needs.gpus[gpu->device()];
     need.sum = plus(need.sum, request.bytesize);
@@ -86,13 +86,13 @@ std::optional<GraphNeeds> survey(Job& job, CUgraph graph) {
 // Reserves what a reservoir may grow by around one driver call, and settles up after it.
 class Growth {
  public:
-  Growth(Job& job, const GraphNeeds& needs) : job_(job), needs_(needs) {}
+  Growth(Process& process, const GraphNeeds& needs) : process_(process), needs_(needs) {}
 
   // After success, settle() must follow.
   CUresult reserve() {
-    const Locked locked(job_.lock);
+    const Locked locked(process_.lock);
     std::array<std::uint64_t, ledger::kMaxGpus> reservations{};
-    for (Gpu& gpu : job_.gpus()) {
+    for (Gpu& gpu : process_.gpus()) {
       const GraphNeeds::OnGpu& need = needs_.gpus[gpu.device()];
       if (need.sum == 0) continue;
       // At worst, none of what the reservoir holds can be reused. This may measure, so it comes
@@ -107,11 +107,11 @@ class Growth {
       } else if (least == 0 || gpu.reserve(least)) {
         reserved = least;
       } else {
-        for (Gpu& other : job_.gpus()) other.refund(reservations[other.device()]);
+        for (Gpu& other : process_.gpus()) other.refund(reservations[other.device()]);
         return gpu.refuse(least, " for a graph");
       }
     }
-    for (Gpu& gpu : job_.gpus()) {
+    for (Gpu& gpu : process_.gpus()) {
       growth_[gpu.device()] = gpu.graph_memory().expect(reservations[gpu.device()]);
       gpu.begin_call();
     }
@@ -123,9 +123,9 @@ class Growth {
 
   // Returns the GPU whose cap has been broken, if any.
   Gpu* settle(CUresult result) {
-    const Locked locked(job_.lock);
+    const Locked locked(process_.lock);
     Gpu* broken = nullptr;
-    for (Gpu& gpu : job_.gpus()) {
+    for (Gpu& gpu : process_.gpus()) {
       gpu.end_call();
       if (needs_.gpus[gpu.device()].sum == 0) continue;
       if (!gpu.settle(gpu.graph_memory(), growth_[gpu.device()], result)) broken = &gpu;
@@ -135,32 +135,32 @@ class Growth {
 
   CUresult give_back(Gpu& gpu) {
     REAL(cuDeviceGraphMemTrim)(gpu.device());
-    const Locked locked(job_.lock);
+    const Locked locked(process_.lock);
     gpu.refresh(gpu.graph_memory());
     return gpu.refuse(needs_.gpus[gpu.device()].sum, " for a graph");
   }
 
  private:
-  Job& job_;
+  Process& process_;
   const GraphNeeds& needs_;
   std::array<Reservoir::Growth, ledger::kMaxGpus> growth_{};
   bool is_safe_ = true;
 };
 
-std::optional<GraphNeeds> needs_of(Job& job, CUgraphExec graph) {
-  const Locked locked(job.lock);
-  GraphNeeds** record = job.graphs.find(key_of(graph));
+std::optional<GraphNeeds> needs_of(Process& process, CUgraphExec graph) {
+  const Locked locked(process.lock);
+  GraphNeeds** record = process.graphs.find(key_of(graph));
   return record != nullptr && *record != nullptr ? std::optional(**record) : std::nullopt;
 }
 
 enum class Action { kUpload, kLaunch };
 
 template <typename Call>
-[[gnu::noinline]] CUresult run_with_memory(Job& job, CUgraphExec graph, CUstream stream,
+[[gnu::noinline]] CUresult run_with_memory(Process& process, CUgraphExec graph, CUstream stream,
                                            Action action, Call call) {
-  const std::optional<GraphNeeds> needs = needs_of(job, graph);
+  const std::optional<GraphNeeds> needs = needs_of(process, graph);
   if (!needs || is_capturing(stream)) return call();
-  Growth growth(job, *needs);
+  Growth growth(process, *needs);
   if (const CUresult error = growth.reserve()) return error;
 
   // A launch cannot be taken back. An upload takes the same memory, and runs nothing.
@@ -172,8 +172,8 @@ template <typename Call>
   }
   if (!rehearse || result != CUDA_SUCCESS) return result;
   const CUresult launched = call();
-  job.locked([&] {
-    for (Gpu& gpu : job.gpus()) gpu.refresh_reservoirs();
+  process.locked([&] {
+    for (Gpu& gpu : process.gpus()) gpu.refresh_reservoirs();
   });
   return launched;
 }
@@ -187,29 +187,32 @@ CUresult run(CUgraphExec graph, CUstream stream) {
     return kAction == Action::kLaunch ? launch<kReal, kGraph, kTwin>(graph, stream)
                                       : kReal.load()(graph, stream);
   };
-  Job* job = Job::running();
-  if (job == nullptr || !job->has_graph_memory.load(std::memory_order_relaxed)) [[likely]]
+  Process* process = Process::running();
+  if (process == nullptr || !process->has_graph_memory.load(std::memory_order_relaxed)) [[likely]]
     return call();
-  return run_with_memory(*job, graph, spell_out(stream, kTwin), kAction, call);
+  return run_with_memory(*process, graph, spell_out(stream, kTwin), kAction, call);
 }
 
 // Also forgets an earlier graph that had this handle and ended with its context.
-void remember(Job& job, CUgraphExec graph, const std::optional<GraphNeeds>& needs) {
-  const Locked locked(job.lock);
-  if (GraphNeeds* earlier = nullptr; job.graphs.take(key_of(graph), earlier)) deallocate(earlier);
+void remember(Process& process, CUgraphExec graph, const std::optional<GraphNeeds>& needs) {
+  const Locked locked(process.lock);
+  if (GraphNeeds* earlier = nullptr; process.graphs.take(key_of(graph), earlier))
+    deallocate(earlier);
   if (!needs) return;
-  if (GraphNeeds** record = job.graphs.obtain(key_of(graph))) *record = make<GraphNeeds>(*needs);
-  job.has_graph_memory = true;
+  if (GraphNeeds** record = process.graphs.obtain(key_of(graph)))
+    *record = make<GraphNeeds>(*needs);
+  process.has_graph_memory = true;
 }
 
 template <typename Instantiate>
 CUresult instantiate_charged(CUgraphExec* executable, CUgraph graph, bool uploads,
                              Instantiate instantiate) {
-  return with_job(instantiate, [&](Job& job) {
+  return with_process(instantiate, [&](Process& process) {
     const auto undo = [=] { REAL(cuGraphExecDestroy)(std::exchange(*executable, nullptr)); };
-    const std::optional<GraphNeeds> needs = graph != nullptr ? survey(job, graph) : std::nullopt;
+    const std::optional<GraphNeeds> needs =
+        graph != nullptr ? survey(process, graph) : std::nullopt;
     if (needs && uploads) {
-      Growth growth(job, *needs);
+      Growth growth(process, *needs);
       if (const CUresult error = growth.reserve()) return error;
       const CUresult result = instantiate();
       Gpu* broken = growth.settle(result);
@@ -221,8 +224,8 @@ CUresult instantiate_charged(CUgraphExec* executable, CUgraph graph, bool upload
     } else if (const CUresult error = instantiate()) {
       return error;
     }
-    if (const CUresult error = admit_overhead(job, " for a graph", undo)) return error;
-    remember(job, *executable, needs);
+    if (const CUresult error = admit_overhead(process, " for a graph", undo)) return error;
+    remember(process, *executable, needs);
     return CUDA_SUCCESS;
   });
 }
@@ -280,10 +283,10 @@ CUresult cuGraphInstantiateWithParams_ptsz(CUgraphExec* executable, CUgraph grap
 }
 
 CUresult cuGraphExecDestroy(CUgraphExec graph) {
-  Job* job = Job::running();
-  if (job != nullptr) remember(*job, graph, std::nullopt);
+  Process* process = Process::running();
+  if (process != nullptr) remember(*process, graph, std::nullopt);
   const CUresult result = REAL(cuGraphExecDestroy)(graph);
-  if (job != nullptr) job->expect_overhead();
+  if (process != nullptr) process->expect_overhead();
   return result;
 }
 
@@ -305,9 +308,9 @@ CUresult cuGraphLaunch_ptsz(CUgraphExec graph, CUstream stream) {
 
 CUresult cuDeviceGraphMemTrim(CUdevice device) {
   const CUresult result = REAL(cuDeviceGraphMemTrim)(device);
-  Job* job = Job::running();
-  if (Gpu* gpu = job != nullptr ? job->gpu(device) : nullptr) {
-    job->locked([&] { gpu->refresh_reservoirs(); });
+  Process* process = Process::running();
+  if (Gpu* gpu = process != nullptr ? process->gpu(device) : nullptr) {
+    process->locked([&] { gpu->refresh_reservoirs(); });
   }
   return result;
 }

@@ -7,11 +7,11 @@
 namespace gpuslice::quota {
 
 // The job, if its launches are paced now. Otherwise opens the gate until the terms change.
-inline Job* paced_job() {
-  Job* job = Job::running();
-  if (job == nullptr) return nullptr;
+inline Process* paced_job() {
+  Process* process = Process::running();
+  if (process == nullptr) return nullptr;
   const std::uint32_t generation = source.view().head().generation;
-  if (pace::applies(*job)) return job;
+  if (pace::applies(*process)) return process;
   launch_gate.unpaced = generation;
   return nullptr;
 }
@@ -19,11 +19,11 @@ inline Job* paced_job() {
 // It has the hook's own signature, so that the hook is a comparison and a jump.
 template <auto& kReal, auto kDescribe, Twin kTwin, typename... Arguments>
 [[gnu::noinline]] CUresult launch_paced(Arguments... arguments) {
-  Job* job = paced_job();
-  if (job == nullptr) return kReal.load()(arguments...);
+  Process* process = paced_job();
+  if (process == nullptr) return kReal.load()(arguments...);
   pace::Work work = kDescribe(arguments...);
   work.stream = spell_out(work.stream, kTwin);
-  pace::PacedLaunch paced(*job, work);
+  pace::PacedLaunch paced(*process, work);
   const CUresult result = kReal.load()(arguments...);
   paced.finish(result);
   return result;

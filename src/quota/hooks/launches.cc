@@ -76,13 +76,13 @@ CUresult cuLaunchGridAsync(CUfunction kernel, int width, int height, CUstream st
 namespace {
 
 // One launch on several GPUs: each stream's pacing encloses the next one's.
-CUresult launch_on_each(Job& job, CUDA_LAUNCH_PARAMS* launches, unsigned count, unsigned flags,
-                        unsigned next) {
+CUresult launch_on_each(Process& process, CUDA_LAUNCH_PARAMS* launches, unsigned count,
+                        unsigned flags, unsigned next) {
   if (next == count) return REAL(cuLaunchCooperativeKernelMultiDevice)(launches, count, flags);
   const CUDA_LAUNCH_PARAMS& part = launches[next];
-  pace::PacedLaunch paced(job, {spell_out(part.hStream, Twin::kLegacy), part.function,
-                                std::uint64_t{part.gridDimX} * part.gridDimY * part.gridDimZ});
-  const CUresult result = launch_on_each(job, launches, count, flags, next + 1);
+  pace::PacedLaunch paced(process, {spell_out(part.hStream, Twin::kLegacy), part.function,
+                                    std::uint64_t{part.gridDimX} * part.gridDimY * part.gridDimZ});
+  const CUresult result = launch_on_each(process, launches, count, flags, next + 1);
   paced.finish(result);
   return result;
 }
@@ -91,9 +91,9 @@ CUresult launch_on_each(Job& job, CUDA_LAUNCH_PARAMS* launches, unsigned count, 
 
 CUresult cuLaunchCooperativeKernelMultiDevice(CUDA_LAUNCH_PARAMS* launches, unsigned count,
                                               unsigned flags) {
-  Job* job = paced_job();
-  if (job == nullptr || launches == nullptr || count > job->gpus().size()) {
+  Process* process = paced_job();
+  if (process == nullptr || launches == nullptr || count > process->gpus().size()) {
     return REAL(cuLaunchCooperativeKernelMultiDevice)(launches, count, flags);
   }
-  return launch_on_each(*job, launches, count, flags, 0);
+  return launch_on_each(*process, launches, count, flags, 0);
 }

@@ -16,28 +16,28 @@ void free_unwanted(CUdeviceptr_v1 address) { REAL(cuMemFree)(address); }
 template <typename Address, typename Allocate, typename Actual>
 CUresult allocate_charged(Address* address, std::uint64_t expected, Allocate allocate,
                           Actual actual) {
-  return with_job(allocate, [&](Job& job) {
+  return with_process(allocate, [&](Process& process) {
     const CUcontext handle = current_handle();
     Context* context = nullptr;
     std::optional<std::uint64_t> reserved;
     if (address != nullptr && expected != 0) {
-      const Locked locked(job.lock);
-      context = job.current_context(handle);
+      const Locked locked(process.lock);
+      context = process.current_context(handle);
       if (context != nullptr) reserved = Allocations::reserve(*context, expected);
       if (context != nullptr && !reserved) return context->gpu->refuse(expected);
     }
     const CUresult result = allocate();
     if (!reserved) return result;  // The driver has rejected it, in its own words.
     {
-      const Locked locked(job.lock);
+      const Locked locked(process.lock);
       if (result != CUDA_SUCCESS) {
         Allocations::cancel(*context, *reserved);
         return result;
       }
-      if (job.allocations.add(*address, {context, actual()}, *reserved)) return result;
+      if (process.allocations.add(*address, {context, actual()}, *reserved)) return result;
     }
     free_unwanted(std::exchange(*address, 0));
-    return job.locked([&] { return context->gpu->refuse(actual()); });
+    return process.locked([&] { return context->gpu->refuse(actual()); });
   });
 }
 
@@ -58,24 +58,24 @@ enum class Freed { kAtOnce, kInStreamOrder };
 // Either kind of free takes either kind of pointer.
 template <Freed kWhen = Freed::kAtOnce, typename Free>
 CUresult free_charged(CUdeviceptr address, Free free) {
-  return if_running(free, [&](Job& job) {
+  return if_running(free, [&](Process& process) {
     Allocation allocation{};
     Pool* pool = nullptr;
     {
-      const Locked locked(job.lock);
-      if (!job.allocations.take(address, allocation)) pool = take_pooled(job, address);
+      const Locked locked(process.lock);
+      if (!process.allocations.take(address, allocation)) pool = take_pooled(process, address);
     }
     const CUresult result = free();
-    const Locked locked(job.lock);
+    const Locked locked(process.lock);
     if (allocation.context == nullptr) {
-      if (pool != nullptr) finish_pooled_free(job, *pool, address, result);
+      if (pool != nullptr) finish_pooled_free(process, *pool, address, result);
     } else if (result != CUDA_SUCCESS) {
-      job.allocations.put_back(address, allocation);
+      process.allocations.put_back(address, allocation);
     } else if constexpr (kWhen == Freed::kAtOnce) {
-      job.allocations.refund(address, allocation);
+      process.allocations.refund(address, allocation);
     } else {
-      job.allocations.refund_when_gone(address, allocation);
-      job.expect_release();
+      process.allocations.refund_when_gone(address, allocation);
+      process.expect_release();
     }
     return result;
   });
@@ -89,11 +89,11 @@ void put(Size* destination, std::uint64_t bytes) {
 
 template <typename Size, typename Ask>
 CUresult get_info(Size* free, Size* total, Ask ask) {
-  return with_job(ask, [&](Job& job) {
-    Gpu* gpu = job.current_gpu();
+  return with_process(ask, [&](Process& process) {
+    Gpu* gpu = process.current_gpu();
     if (gpu == nullptr || !gpu->is_capped()) return ask();
     const std::uint64_t size = gpu->shown_size();
-    put(free, minus(size, job.locked([&] { return gpu->job_total(); })));
+    put(free, minus(size, process.locked([&] { return gpu->job_total(); })));
     put(total, size);
     return CUDA_SUCCESS;
   });
@@ -101,9 +101,9 @@ CUresult get_info(Size* free, Size* total, Ask ask) {
 
 template <typename Size, typename Ask>
 CUresult get_total(Size* total, CUdevice device, Ask ask) {
-  return with_job(ask, [&](Job& job) {
+  return with_process(ask, [&](Process& process) {
     const CUresult result = ask();
-    if (Gpu* gpu = job.gpu(device); gpu != nullptr && result == CUDA_SUCCESS) {
+    if (Gpu* gpu = process.gpu(device); gpu != nullptr && result == CUDA_SUCCESS) {
       put(total, gpu->shown_size());
     }
     return result;
@@ -124,8 +124,8 @@ CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t bytes) {
 }
 
 CUresult cuMemAllocManaged(CUdeviceptr* address, size_t bytes, unsigned flags) {
-  Job* job = Job::running();
-  if (Gpu* gpu = job != nullptr ? job->current_gpu() : nullptr) gpu->expect_managed();
+  Process* process = Process::running();
+  if (Gpu* gpu = process != nullptr ? process->current_gpu() : nullptr) gpu->expect_managed();
   return allocate_plain(address, bytes,
                         [=] { return REAL(cuMemAllocManaged)(address, bytes, flags); });
 }

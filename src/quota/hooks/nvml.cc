@@ -20,7 +20,7 @@ nvmlReturn_t with_terms(When when, Plain plain, Limited limited) {
       (when == When::kInSlice && source.origin() != Origin::kSlice)) {
     return plain();
   }
-  if (Job* job = Job::running()) return limited(job->terms.get());
+  if (Process* process = Process::running()) return limited(process->terms.get());
   ledger::Terms terms;
   return source.read_terms(terms) == CUDA_SUCCESS ? limited(terms) : NVML_ERROR_UNKNOWN;
 }
@@ -122,12 +122,12 @@ Figures figures_without_cuda(const ledger::Terms& terms, const NvmlUuid& uuid) {
 }
 
 Figures figures_of(const ledger::Terms& terms, const NvmlUuid& uuid) {
-  Job* job = Job::running();
-  if (job == nullptr) return figures_without_cuda(terms, uuid);
-  for (Gpu& gpu : job->gpus()) {
+  Process* process = Process::running();
+  if (process == nullptr) return figures_without_cuda(terms, uuid);
+  for (Gpu& gpu : process->gpus()) {
     if (std::strcmp(gpu.terms().uuid.data(), uuid.data()) != 0) continue;
     return {gpu.is_capped() ? gpu.shown_size() : ledger::kUncapped,
-            job->locked([&] { return gpu.job_total(); })};
+            process->locked([&] { return gpu.job_total(); })};
   }
   return source.origin() == Origin::kSlice ? figures_without_cuda(terms, uuid) : Figures{};
 }

@@ -13,25 +13,25 @@ struct Pool {
 namespace {
 
 // Needs the job's lock, as do the next two.
-Pool* enrol(Job& job, CUmemoryPool handle, Gpu* gpu) {
+Pool* enrol(Process& process, CUmemoryPool handle, Gpu* gpu) {
   if (gpu == nullptr) return nullptr;
-  Pool** record = job.pools.obtain(key_of(handle));
+  Pool** record = process.pools.obtain(key_of(handle));
   if (record == nullptr) return nullptr;
   if (*record == nullptr) {
     *record = make<Pool>(gpu, Reservoir{handle});
     if (*record != nullptr) gpu->add_reservoir((*record)->reservoir);
-    job.has_pools = true;
+    process.has_pools = true;
   }
   return *record;
 }
 
 // Null for a pool of host memory, and for one that another process exported.
-Pool* find_pool(Job& job, CUmemoryPool handle) {
-  if (Pool** record = job.pools.find(key_of(handle))) return *record;
-  for (Gpu& gpu : job.gpus()) {
+Pool* find_pool(Process& process, CUmemoryPool handle) {
+  if (Pool** record = process.pools.find(key_of(handle))) return *record;
+  for (Gpu& gpu : process.gpus()) {
     CUmemoryPool standard = nullptr;
     REAL(cuDeviceGetDefaultMemPool)(&standard, gpu.device());
-    if (standard == handle && handle != nullptr) return enrol(job, handle, &gpu);
+    if (standard == handle && handle != nullptr) return enrol(process, handle, &gpu);
   }
   return nullptr;
 }
@@ -63,10 +63,10 @@ std::optional<std::uint64_t> reserve_growth(Pool& pool, std::uint64_t bytes) {
 template <typename Allocate>
 CUresult allocate_pooled(CUdeviceptr* address, std::uint64_t bytes, CUmemoryPool handle,
                          CUstream stream, Allocate allocate) {
-  return with_job(allocate, [&](Job& job) {
+  return with_process(allocate, [&](Process& process) {
     // A captured allocation becomes a graph's, and is charged when that graph is launched.
     if (address == nullptr || bytes == 0 || is_capturing(stream)) return allocate();
-    if (Gpu* gpu = handle == nullptr ? job.gpu_of(stream) : nullptr) {
+    if (Gpu* gpu = handle == nullptr ? process.gpu_of(stream) : nullptr) {
       REAL(cuDeviceGetMemPool)(&handle, gpu->device());
     }
 
@@ -75,8 +75,8 @@ CUresult allocate_pooled(CUdeviceptr* address, std::uint64_t bytes, CUmemoryPool
     std::uint64_t held_before = 0;
     Reservoir::Growth growth{};
     {
-      const Locked locked(job.lock);
-      pool = find_pool(job, handle);
+      const Locked locked(process.lock);
+      pool = find_pool(process, handle);
       if (pool != nullptr) {
         reserved = reserve_growth(*pool, bytes);
         if (!reserved) return pool->gpu->refuse(bytes, " for a pool");
@@ -91,7 +91,7 @@ CUresult allocate_pooled(CUdeviceptr* address, std::uint64_t bytes, CUmemoryPool
 
     Gpu& gpu = *pool->gpu;
     {
-      const Locked locked(job.lock);
+      const Locked locked(process.lock);
       gpu.end_call();
       const bool fits = gpu.settle(pool->reservoir, growth, result);
       if (result != CUDA_SUCCESS) {
@@ -99,7 +99,7 @@ CUresult allocate_pooled(CUdeviceptr* address, std::uint64_t bytes, CUmemoryPool
         return result;
       }
       if (fits) {
-        if (Pool** record = job.pooled_pointers.obtain(*address)) *record = pool;
+        if (Pool** record = process.pooled_pointers.obtain(*address)) *record = pool;
         return result;
       }
     }
@@ -112,7 +112,7 @@ CUresult allocate_pooled(CUdeviceptr* address, std::uint64_t bytes, CUmemoryPool
       REAL(cuStreamQuery)(stream);  // A trim releases only what the host has seen to be free.
       REAL(cuMemPoolTrimTo)(handle, held_before);
     }
-    const Locked locked(job.lock);
+    const Locked locked(process.lock);
     gpu.refresh(pool->reservoir);
     drop_user(*pool);
     return gpu.refuse(bytes, " for a pool");
@@ -122,23 +122,23 @@ CUresult allocate_pooled(CUdeviceptr* address, std::uint64_t bytes, CUmemoryPool
 // For a synchronisation or a trim, after which pools may have given memory back.
 template <typename Call>
 CUresult then_refresh(Call call) {
-  return if_running(call, [&](Job& job) {
+  return if_running(call, [&](Process& process) {
     const CUresult result = call();
-    job.note_synchronised();
-    if (job.has_pools.load(std::memory_order_relaxed)) {
-      const Locked locked(job.lock);
-      for (Gpu& gpu : job.gpus()) gpu.refresh_reservoirs();
+    process.note_synchronised();
+    if (process.has_pools.load(std::memory_order_relaxed)) {
+      const Locked locked(process.lock);
+      for (Gpu& gpu : process.gpus()) gpu.refresh_reservoirs();
     }
     return result;
   });
 }
 
 // Managed memory can move to a GPU whatever location it prefers, and it need not prefer any.
-Gpu* payer(Job& job, const CUmemLocation& location, CUmemAllocationType type) {
-  Gpu* gpu = job.gpu(location);
+Gpu* payer(Process& process, const CUmemLocation& location, CUmemAllocationType type) {
+  Gpu* gpu = process.gpu(location);
   if (type != CU_MEM_ALLOCATION_TYPE_MANAGED) return gpu;
-  if (gpu == nullptr) gpu = job.current_gpu();
-  if (gpu == nullptr) gpu = job.gpu(0);
+  if (gpu == nullptr) gpu = process.current_gpu();
+  if (gpu == nullptr) gpu = process.gpu(0);
   if (gpu != nullptr) gpu->expect_managed();
   return gpu;
 }
@@ -147,28 +147,28 @@ Gpu* payer(Job& job, const CUmemLocation& location, CUmemAllocationType type) {
 template <typename Call>
 CUresult then_enrol(const CUmemoryPool* handle, const CUmemLocation* location,
                     CUmemAllocationType type, Call call) {
-  return with_job(call, [&](Job& job) {
+  return with_process(call, [&](Process& process) {
     const CUresult result = call();
     if (result != CUDA_SUCCESS) return result;
-    Gpu* gpu = payer(job, *location, type);
-    job.locked([&] { enrol(job, *handle, gpu); });
+    Gpu* gpu = payer(process, *location, type);
+    process.locked([&] { enrol(process, *handle, gpu); });
     return result;
   });
 }
 
 }  // namespace
 
-Pool* take_pooled(Job& job, CUdeviceptr address) {
+Pool* take_pooled(Process& process, CUdeviceptr address) {
   Pool* pool = nullptr;
-  job.pooled_pointers.take(address, pool);
+  process.pooled_pointers.take(address, pool);
   return pool;
 }
 
-void finish_pooled_free(Job& job, Pool& pool, CUdeviceptr address, CUresult result) {
+void finish_pooled_free(Process& process, Pool& pool, CUdeviceptr address, CUresult result) {
   if (result == CUDA_SUCCESS) {
     pool.gpu->refresh(pool.reservoir);
     drop_user(pool);
-  } else if (Pool** record = job.pooled_pointers.obtain(address)) {
+  } else if (Pool** record = process.pooled_pointers.obtain(address)) {
     *record = &pool;
   }
 }
@@ -220,19 +220,19 @@ CUresult cuMemGetMemPool(CUmemoryPool* pool, CUmemLocation* location, CUmemAlloc
 
 CUresult cuMemPoolDestroy(CUmemoryPool handle) {
   const auto destroy = [=] { return REAL(cuMemPoolDestroy)(handle); };
-  return if_running(destroy, [&](Job& job) {
+  return if_running(destroy, [&](Process& process) {
     Pool* pool = nullptr;
     {
-      const Locked locked(job.lock);
-      if (job.pools.take(key_of(handle), pool) && pool != nullptr) {
+      const Locked locked(process.lock);
+      if (process.pools.take(key_of(handle), pool) && pool != nullptr) {
         pool->reservoir.is_destroyed = true;
         ++pool->users;
       }
     }
     const CUresult result = destroy();
     if (pool == nullptr) return result;
-    const Locked locked(job.lock);
-    if (Pool** record = result != CUDA_SUCCESS ? job.pools.obtain(key_of(handle)) : nullptr) {
+    const Locked locked(process.lock);
+    if (Pool** record = result != CUDA_SUCCESS ? process.pools.obtain(key_of(handle)) : nullptr) {
       *record = pool;
       pool->reservoir.is_destroyed = false;
     }

@@ -18,31 +18,32 @@ namespace {
 
 // These need the job's lock.
 
-PhysicalMemory* find_memory(Job& job, CUmemGenericAllocationHandle handle) {
-  PhysicalMemory** record = job.physical_memory.find(handle);
+PhysicalMemory* find_memory(Process& process, CUmemGenericAllocationHandle handle) {
+  PhysicalMemory** record = process.physical_memory.find(handle);
   return record != nullptr ? *record : nullptr;
 }
 
-void drop_reference(Job& job, PhysicalMemory* memory, std::uint64_t PhysicalMemory::*count) {
+void drop_reference(Process& process, PhysicalMemory* memory,
+                    std::uint64_t PhysicalMemory::*count) {
   if (memory == nullptr || --(memory->*count) != 0 || memory->handles + memory->mappings != 0) {
     return;
   }
   // The driver may have given the handle to another thread already.
-  if (find_memory(job, memory->handle) == memory) job.physical_memory.erase(memory->handle);
+  if (find_memory(process, memory->handle) == memory) process.physical_memory.erase(memory->handle);
   memory->gpu->refund(memory->bytes);
   deallocate(memory);
 }
 
 // One cuMemUnmap may end several mappings. They are nearly always side by side.
-void drop_mappings(Job& job, CUdeviceptr begin, CUdeviceptr end) {
-  for (Mapping mapping{}; begin < end && job.mappings.take(begin, mapping);
+void drop_mappings(Process& process, CUdeviceptr begin, CUdeviceptr end) {
+  for (Mapping mapping{}; begin < end && process.mappings.take(begin, mapping);
        begin += mapping.bytes) {
-    drop_reference(job, mapping.memory, &PhysicalMemory::mappings);
+    drop_reference(process, mapping.memory, &PhysicalMemory::mappings);
   }
   if (begin >= end) return;
-  job.mappings.erase_if([&](CUdeviceptr address, const Mapping& mapping) {
+  process.mappings.erase_if([&](CUdeviceptr address, const Mapping& mapping) {
     const bool is_inside = address >= begin && address < end;
-    if (is_inside) drop_reference(job, mapping.memory, &PhysicalMemory::mappings);
+    if (is_inside) drop_reference(process, mapping.memory, &PhysicalMemory::mappings);
     return is_inside;
   });
 }
@@ -50,11 +51,11 @@ void drop_mappings(Job& job, CUdeviceptr begin, CUdeviceptr end) {
 // For a call that may free memory on any GPU, which `drop()` then refunds with the job's lock held.
 // Between the two, NVML's figure lacks memory that is still charged.
 template <typename Call, typename Drop>
-CUresult free_then(Job& job, Call call, Drop drop) {
-  job.locked([&] { std::ranges::for_each(job.gpus(), &Gpu::begin_call); });
+CUresult free_then(Process& process, Call call, Drop drop) {
+  process.locked([&] { std::ranges::for_each(process.gpus(), &Gpu::begin_call); });
   const CUresult result = call();
-  const Locked locked(job.lock);
-  std::ranges::for_each(job.gpus(), &Gpu::end_call);
+  const Locked locked(process.lock);
+  std::ranges::for_each(process.gpus(), &Gpu::end_call);
   if (result == CUDA_SUCCESS) drop();
   return result;
 }
@@ -67,23 +68,23 @@ using namespace gpuslice::quota;
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
                      const CUmemAllocationProp* properties, unsigned long long flags) {
   const auto create = [=] { return REAL(cuMemCreate)(handle, bytes, properties, flags); };
-  return with_job(create, [&](Job& job) {
-    Gpu* gpu = properties != nullptr ? job.gpu(properties->location) : nullptr;
+  return with_process(create, [&](Process& process) {
+    Gpu* gpu = properties != nullptr ? process.gpu(properties->location) : nullptr;
     if (gpu == nullptr || handle == nullptr || bytes == 0) return create();
     {
-      const Locked locked(job.lock);
+      const Locked locked(process.lock);
       if (!gpu->reserve(bytes)) return gpu->refuse(bytes);
       gpu->begin_call();
     }
     const CUresult result = create();
-    const Locked locked(job.lock);
+    const Locked locked(process.lock);
     gpu->end_call();
     if (result != CUDA_SUCCESS) {
       gpu->refund(bytes);
       return result;
     }
     gpu->note_peak();
-    if (PhysicalMemory** record = job.physical_memory.obtain(*handle)) {
+    if (PhysicalMemory** record = process.physical_memory.obtain(*handle)) {
       *record = make<PhysicalMemory>(gpu, *handle, bytes, 1U, 0U);
     }
     return result;
@@ -92,20 +93,21 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes,
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   const auto release = [=] { return REAL(cuMemRelease)(handle); };
-  return if_running(release, [&](Job& job) {
-    PhysicalMemory* memory = job.locked([&] {
-      PhysicalMemory* found = find_memory(job, handle);
+  return if_running(release, [&](Process& process) {
+    PhysicalMemory* memory = process.locked([&] {
+      PhysicalMemory* found = find_memory(process, handle);
       return found != nullptr && found->handles != 0 ? found : nullptr;
     });
-    return free_then(job, release, [&] { drop_reference(job, memory, &PhysicalMemory::handles); });
+    return free_then(process, release,
+                     [&] { drop_reference(process, memory, &PhysicalMemory::handles); });
   });
 }
 
 CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void* address) {
   const CUresult result = REAL(cuMemRetainAllocationHandle)(handle, address);
-  if (Job* job = Job::running(); job != nullptr && result == CUDA_SUCCESS) {
-    const Locked locked(job->lock);
-    if (PhysicalMemory* memory = find_memory(*job, *handle)) ++memory->handles;
+  if (Process* process = Process::running(); process != nullptr && result == CUDA_SUCCESS) {
+    const Locked locked(process->lock);
+    if (PhysicalMemory* memory = find_memory(*process, *handle)) ++memory->handles;
   }
   return result;
 }
@@ -113,12 +115,12 @@ CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void*
 CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
                   CUmemGenericAllocationHandle handle, unsigned long long flags) {
   const CUresult result = REAL(cuMemMap)(address, bytes, offset, handle, flags);
-  if (Job* job = Job::running(); job != nullptr && result == CUDA_SUCCESS) {
-    const Locked locked(job->lock);
-    PhysicalMemory* memory = find_memory(*job, handle);
+  if (Process* process = Process::running(); process != nullptr && result == CUDA_SUCCESS) {
+    const Locked locked(process->lock);
+    PhysicalMemory* memory = find_memory(*process, handle);
     if (memory != nullptr) ++memory->mappings;
-    if (Mapping* mapping = job->mappings.obtain(address)) {
-      drop_reference(*job, std::exchange(*mapping, {bytes, memory}).memory,
+    if (Mapping* mapping = process->mappings.obtain(address)) {
+      drop_reference(*process, std::exchange(*mapping, {bytes, memory}).memory,
                      &PhysicalMemory::mappings);
     }
   }
@@ -128,7 +130,8 @@ CUresult cuMemMap(CUdeviceptr address, size_t bytes, size_t offset,
 // The range is the caller's until this returns, so its records can wait until the driver is done.
 CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
   const auto unmap = [=] { return REAL(cuMemUnmap)(address, bytes); };
-  return if_running(unmap, [&](Job& job) {
-    return free_then(job, unmap, [&] { drop_mappings(job, address, plus(address, bytes)); });
+  return if_running(unmap, [&](Process& process) {
+    return free_then(process, unmap,
+                     [&] { drop_mappings(process, address, plus(address, bytes)); });
   });
 }

@@ -104,7 +104,7 @@ std::optional<Usage> sample_usage(const Gpu& gpu, Nanos period) {
     if (running->find(sample.pid) == nullptr) {
       usage.own += part;  // It has ended, and may have been one of the job's.
     } else if (part > 0) {
-      usage.strangers += part;
+      usage.unpaced += part;
       ++usage.stranger_count;
     }
   }

@@ -32,7 +32,9 @@ std::uint32_t name_job(Account& account, std::uint64_t seed) {
   return account.job.compare_exchange_strong(name, drawn) ? drawn : name;
 }
 
-bool is_borrowing(std::optional<Rank> rank) { return rank && rank->claim == Claim::kBorrowing; }
+bool is_borrowing(std::optional<Precedence> precedence) {
+  return precedence && precedence->urgency == Urgency::kBorrowing;
+}
 
 }  // namespace
 
@@ -66,14 +68,14 @@ Nanos Governor::saving_time(Nanos now) const {
 }
 
 // Brings the credit up to date, and gives the job's claim to the GPU: none if it has to rest.
-std::optional<Rank> Governor::rank(Nanos now) {
+std::optional<Precedence> Governor::precedence(Nanos now) {
   credit_.earn(now, share_, saving_time(now));
   if (!stalls_.is_any_reported(now)) credit_.forgive(share_);
   if (rest_left(now) == 0) {
-    const Claim claim = waking_ ? Claim::kWaking : Claim::kGuaranteed;
-    return Rank{claim, now - share_.time_to_earn(credit_.balance()), job()};
+    const Urgency urgency = waking_ ? Urgency::kWaking : Urgency::kGuaranteed;
+    return Precedence{urgency, now - share_.time_to_earn(credit_.balance()), job()};
   }
-  if (share_.may_borrow()) return Rank{Claim::kBorrowing, turn_.launched_at(), job()};
+  if (share_.may_borrow()) return Precedence{Urgency::kBorrowing, turn_.launched_at(), job()};
   return std::nullopt;
 }
 
@@ -83,16 +85,16 @@ void Governor::hold() {
 
 std::optional<Permit> Governor::admit(const Request& request) {
   const Nanos now = instruments_.now();
-  const std::optional<Rank> claim = rank(now);
-  if (!claim) return std::nullopt;
+  const std::optional<Precedence> place = precedence(now);
+  if (!place) return std::nullopt;
   const Backlog lane = meter_.backlog(now, request.lane);
-  if (!turn_.admits(*claim, lane.remaining, now) || lane.remaining >= horizon(now) ||
+  if (!turn_.admits(*place, lane.remaining, now) || lane.remaining >= horizon(now) ||
       lane.new_kernels >= kNewKernelsInFlight || meter_.in_flight() == Meter::kCapacity) {
     return std::nullopt;
   }
   turn_.note_launch(now);
   const int weight = draw_weight(request, lane, now);
-  return weight == 0 ? Permit{} : permit(request, weight, claim, now);
+  return weight == 0 ? Permit{} : permit(request, weight, place, now);
 }
 
 // For how many launches this one stands. The expected value is always 1.
@@ -105,8 +107,9 @@ int Governor::draw_weight(const Request& request, const Backlog& lane, Nanos now
   return mix(++random_, 0) % kSampleWeight == 0 ? kSampleWeight : 0;
 }
 
-Permit Governor::permit(const Request& request, int weight, std::optional<Rank> claim, Nanos now) {
-  const bool borrowed = is_borrowing(claim);
+Permit Governor::permit(const Request& request, int weight, std::optional<Precedence> place,
+                        Nanos now) {
+  const bool borrowed = is_borrowing(place);
   const Nanos estimate = meter_.time_of(request.kernel).typical * weight;
   const Nanos price = estimate != 0 ? estimate : kBlindPrice;
   const Payment payment{.advance = borrowed ? 0 : price, .weight = weight, .borrowed = borrowed};
@@ -118,9 +121,9 @@ std::optional<Permit> Governor::retry(const Request& request, Nanos& retry_at) {
   retry_at = tick();
   std::optional<Permit> granted = admit(request);
   const Nanos now = instruments_.now();
-  const std::optional<Rank> claim = rank(now);
+  const std::optional<Precedence> place = precedence(now);
   if (!granted && stalls_.grant_pass(request, -credit_.balance(), now)) {
-    granted = permit(request, 1, claim, now);
+    granted = permit(request, 1, place, now);
   }
   if (granted) {
     --held_;
@@ -128,7 +131,7 @@ std::optional<Permit> Governor::retry(const Request& request, Nanos& retry_at) {
     stalls_.note_release(now);
     return granted;
   }
-  if (!turn_.is_held() || !claim) {
+  if (!turn_.is_held() || !place) {
     kept_out_at_ = now;
     stalls_.note_kept_out(now);
   }
@@ -167,7 +170,7 @@ void Governor::pay(Launch& launch, Nanos begin, Nanos end) {
   const Nanos measured =
       books_.account.timeline.claim(begin, end, now) + typical * (payment.weight - 1);
   const Nanos price =
-      turn_.is_contested(now) ? turn_.own_part(measured) : strangers_.own_part(measured, now);
+      turn_.is_contested(now) ? turn_.own_part(measured) : unpaced_.own_part(measured, now);
   if (price < measured) intruded_at_ = now;
   books_.account.measured_ns.fetch_add(measured, kRelaxed);
   books_.busy_ns.fetch_add(price, kRelaxed);
@@ -192,17 +195,17 @@ void Governor::settle(Launch& launch) { credit_.spend(-launch.payment.advance); 
 
 Nanos Governor::tick() {
   const Nanos began = instruments_.now();
-  rank(began);  // Earn before spending, or a full purse would lose what was earned meanwhile.
+  precedence(began);  // Earn before spending, or a full purse would lose what was earned meanwhile.
   meter_.poll(*this, stalls_.released_at());
   stalls_.report(turn_.crowd(), began);
   if (stalls_.is_stalled()) turn_.give_way();
   const Nanos now = instruments_.now();
-  const std::optional<Rank> claim = rank(now);
+  const std::optional<Precedence> place = precedence(now);
   const bool busy = meter_.is_busy(now);
-  if (!busy && held_ == 0 && !is_borrowing(claim)) {
+  if (!busy && held_ == 0 && !is_borrowing(place)) {
     charge_for_gap(now - Turn::kQuantum, now);
   }
-  turn_.update({.rank = claim,
+  turn_.update({.precedence = place,
                 .launch_is_held = held_ != 0,
                 .busy = busy,
                 .idle_since = meter_.last_finish()},
@@ -238,11 +241,11 @@ bool Governor::announce() {
 bool Governor::suspects_strangers() {
   const Nanos now = instruments_.now();
   return share_.is_fraction() && !turn_.is_contested(now) &&
-         (strangers_.are_present(now) || is_within(kept_out_at_, kSecond, now));
+         (unpaced_.are_present(now) || is_within(kept_out_at_, kSecond, now));
 }
 
 void Governor::observe(const Usage& usage) {
-  strangers_.observe(usage, books_.account.measured_ns.load(kRelaxed), instruments_.now());
+  unpaced_.observe(usage, books_.account.measured_ns.load(kRelaxed), instruments_.now());
 }
 
 void Governor::forget(std::optional<ContextHandle> context) {

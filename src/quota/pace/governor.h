@@ -80,12 +80,12 @@ class Governor final : private Payer {
   void pay(Launch& launch, Nanos begin, Nanos end) override;
   void settle(Launch& launch) override;
 
-  std::optional<Rank> rank(Nanos now);
+  std::optional<Precedence> precedence(Nanos now);
   Nanos saving_time(Nanos now) const;
   Nanos rest_left(Nanos now);
   Nanos horizon(Nanos now) const;
   int draw_weight(const Request& request, const Backlog& lane, Nanos now);
-  Permit permit(const Request& request, int weight, std::optional<Rank> claim, Nanos now);
+  Permit permit(const Request& request, int weight, std::optional<Precedence> place, Nanos now);
   void charge_for_gap(Nanos earliest, Nanos end);
   Nanos next_retry(const Request& request, Nanos now);
   Nanos next_tick(Nanos now) const;
@@ -97,7 +97,7 @@ class Governor final : private Payer {
   Turn turn_;
   Meter meter_;
   Stalls stalls_;
-  Strangers strangers_;
+  UnpacedPrograms unpaced_;
   Share share_{};
   int held_ = 0;
   bool waking_ = false;

@@ -17,10 +17,10 @@ Books books_of(const Gpu& gpu) {
 
 }  // namespace
 
-GpuPacer::GpuPacer(Job& job, Gpu& gpu, std::uint64_t seed)
-    : job_(job),
+GpuPacer::GpuPacer(Process& process, Gpu& gpu, std::uint64_t seed)
+    : process_(process),
       gpu_(gpu),
-      page_(job.terms.get(), gpu.terms().uuid.data()),
+      page_(process.terms.get(), gpu.terms().uuid.data()),
       governor_(instruments_, page_, books_of(gpu), seed) {}
 
 template <typename Step>

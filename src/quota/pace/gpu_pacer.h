@@ -14,7 +14,7 @@ namespace gpuslice::quota::pace {
 // which might wait for a kernel that waits for another thread's launch.
 class GpuPacer {
  public:
-  GpuPacer(Job& job, Gpu& gpu, std::uint64_t seed);
+  GpuPacer(Process& process, Gpu& gpu, std::uint64_t seed);
 
   // Whether launches on this GPU must be admitted.
   bool is_engaged() const { return share().is_fraction() || has_company_; }
@@ -38,11 +38,11 @@ class GpuPacer {
   void leave();
 
  private:
-  Share share() const { return {gpu_.terms().compute, job_.terms.get().burst != 0}; }
+  Share share() const { return {gpu_.terms().compute, process_.terms.get().burst != 0}; }
   template <typename Step>
   auto locked(Step step);
 
-  Job& job_;
+  Process& process_;
   Gpu& gpu_;
   PageFile page_;
   std::atomic<bool> has_company_ = false;

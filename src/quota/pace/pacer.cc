@@ -24,7 +24,7 @@ constexpr Nanos kExitDeadline = kSecond;
 class Watcher {
  public:
   // At the first call, starts it. Null if there is no memory.
-  static Watcher* obtain(Job& job);
+  static Watcher* obtain(Process& process);
   static Watcher* running() { return running_.load(std::memory_order_acquire); }
   static void abandon() {
     running_ = nullptr;
@@ -67,13 +67,13 @@ std::uint64_t draw_seed() {
   return mix(mix(random, getpid()), monotonic_now());
 }
 
-Watcher* Watcher::obtain(Job& job) {
+Watcher* Watcher::obtain(Process& process) {
   if (Watcher* watcher = running()) return watcher;
   const KeepErrno keep;
   const Locked locked(starting_);
   if (Watcher* watcher = running()) return watcher;
 
-  auto* pacers = allocate<GpuPacer>(job.gpus().size());
+  auto* pacers = allocate<GpuPacer>(process.gpus().size());
   Watcher* watcher = pacers != nullptr ? make<Watcher>() : nullptr;
   if (watcher == nullptr) {
     deallocate(pacers);
@@ -81,8 +81,8 @@ Watcher* Watcher::obtain(Job& job) {
     return nullptr;
   }
   watcher->pacers_ = pacers;
-  for (Gpu& gpu : job.gpus()) {
-    new (&pacers[watcher->count_]) GpuPacer(job, gpu, draw_seed());
+  for (Gpu& gpu : process.gpus()) {
+    new (&pacers[watcher->count_]) GpuPacer(process, gpu, draw_seed());
     pacers[watcher->count_++].announce();
   }
   watcher->start();
@@ -178,8 +178,9 @@ bool is_running_work(CUstream stream) {
          status == CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-bool has_limit(const Job& job) {
-  return std::ranges::any_of(job.gpus(), [](const Gpu& gpu) { return gpu.terms().compute != 0; });
+bool has_limit(const Process& process) {
+  return std::ranges::any_of(process.gpus(),
+                             [](const Gpu& gpu) { return gpu.terms().compute != 0; });
 }
 
 Request describe(const Work& work, CUcontext context) {
@@ -190,19 +191,19 @@ Request describe(const Work& work, CUcontext context) {
 
 }  // namespace
 
-void started(Job& job) {
-  if (source.origin() == Origin::kSlice && has_limit(job)) applies(job);
+void started(Process& process) {
+  if (source.origin() == Origin::kSlice && has_limit(process)) applies(process);
 }
 
-bool applies(Job& job) {
-  if (job.terms.get().mode == ledger::Mode::kOverlap) return false;
+bool applies(Process& process) {
+  if (process.terms.get().mode == ledger::Mode::kOverlap) return false;
   // Without an agent nothing is guaranteed, so a job that has no limit has nobody to yield to.
-  if (source.origin() != Origin::kSlice && !has_limit(job)) return false;
-  const Watcher* watcher = Watcher::obtain(job);
+  if (source.origin() != Origin::kSlice && !has_limit(process)) return false;
+  const Watcher* watcher = Watcher::obtain(process);
   return watcher == nullptr || watcher->is_engaged();
 }
 
-PacedLaunch::PacedLaunch(Job& job, const Work& work) : stream_(work.stream) {
+PacedLaunch::PacedLaunch(Process& process, const Work& work) : stream_(work.stream) {
   const KeepErrno keep;
   Watcher* watcher = Watcher::running();
   CUcontext context = nullptr;
@@ -210,7 +211,7 @@ PacedLaunch::PacedLaunch(Job& job, const Work& work) : stream_(work.stream) {
       REAL(cuStreamGetCtx)(stream_, &context) != CUDA_SUCCESS) {
     return;
   }
-  const Gpu* gpu = job.gpu_of(stream_);
+  const Gpu* gpu = process.gpu_of(stream_);
   if (gpu == nullptr || !watcher->pacers()[gpu->device()].is_engaged()) return;
 
   watcher->stop_at_exit();

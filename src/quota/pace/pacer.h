@@ -9,11 +9,11 @@ class GpuPacer;
 struct Launch;
 
 // Announces a guarantee ahead of the first launch, so that neighbours stop queueing far ahead.
-void started(Job& job);
+void started(Process& process);
 
 // Whether any launch needs a PacedLaunch. While the answer is no, launches may go straight to the
 // driver: until the terms change, or until the pacer shuts `launch_gate` because of a neighbour.
-bool applies(Job& job);
+bool applies(Process& process);
 
 struct Work {
   CUstream stream;       // never null: CU_STREAM_LEGACY or CU_STREAM_PER_THREAD instead
@@ -25,7 +25,7 @@ struct Work {
 class PacedLaunch {
  public:
   // Waits until the launch may go. A capturing stream is neither waited for nor touched.
-  PacedLaunch(Job& job, const Work& work);
+  PacedLaunch(Process& process, const Work& work);
   PacedLaunch(const PacedLaunch&) = delete;
 
   // What the driver answered.
@@ -45,7 +45,7 @@ void context_ending(CUcontext context);
 // The same for a GPU's primary context, which takes its green contexts' events with it.
 void primary_context_ending(const Gpu& gpu);
 
-// In the child of a fork, which has one thread and no Job. Async-signal-safe.
+// In the child of a fork, which has one thread and no Process. Async-signal-safe.
 void forked();
 
 }  // namespace gpuslice::quota::pace

@@ -20,7 +20,7 @@ constexpr int kGreatestDiscount = 4;
 }  // namespace
 
 void Turn::update(const Demand& demand, Nanos now) {
-  if (!is_seated() && !demand.busy && !(demand.launch_is_held && demand.rank)) return;
+  if (!is_seated() && !demand.busy && !(demand.launch_is_held && demand.precedence)) return;
   if (now - looked_at_ >= kLease) began_.reset();  // Stopped or starved: the lease is gone.
   look(now);
 
@@ -28,13 +28,13 @@ void Turn::update(const Demand& demand, Nanos now) {
   if (hands_on) began_.reset();
 
   const bool was_waiting = waiting_.has_value();
-  if (is_held() || !demand.launch_is_held || !demand.rank) {
+  if (is_held() || !demand.launch_is_held || !demand.precedence) {
     waiting_.reset();
   } else {
     if (!waiting_) waiting_since_ = now;
-    if (!waiting_ || waiting_->claim != demand.rank->claim) waiting_ = demand.rank;
+    if (!waiting_ || waiting_->urgency != demand.precedence->urgency) waiting_ = demand.precedence;
     const bool desperate = now - waiting_since_ >= kLongestWait;
-    if (desperate || is_next(*demand.rank, now)) take(demand.busy, desperate, now);
+    if (desperate || is_next(*demand.precedence, now)) take(demand.busy, desperate, now);
   }
   sit(demand.busy, now);
 
@@ -47,15 +47,16 @@ void Turn::update(const Demand& demand, Nanos now) {
 
 bool Turn::is_finished(const Demand& demand, Nanos now) const {
   if (demand.busy) return false;
-  if (closing_ || !demand.rank) return true;
+  if (closing_ || !demand.precedence) return true;
   if (demand.launch_is_held) return false;
   const Nanos idle = now - std::max(demand.idle_since, launched_at_);
   return idle >= (is_contested(now) ? kGrace : kLinger);
 }
 
-bool Turn::is_next(Rank rank, Nanos now) const {
+bool Turn::is_next(Precedence precedence, Nanos now) const {
   if (company_.holding_rival) return false;
-  if (company_.sibling_turn_began) return !must_yield(rank, *company_.sibling_turn_began, now);
+  if (company_.sibling_turn_began)
+    return !must_yield(precedence, *company_.sibling_turn_began, now);
   return !company_.first_rival || waiting_ < company_.first_rival;
 }
 
@@ -75,19 +76,19 @@ void Turn::take(bool busy, bool desperate, Nanos now) {
   waiting_.reset();
 }
 
-bool Turn::admits(Rank rank, Nanos backlog, Nanos now) {
+bool Turn::admits(Precedence precedence, Nanos backlog, Nanos now) {
   if (!began_ || now - looked_at_ > kLease / 4) return false;
   // The turn's first launch always goes, or two jobs could pass it to and fro unused.
-  if (is_used_ && must_yield(rank, *began_, now + backlog)) closing_ = true;
+  if (is_used_ && must_yield(precedence, *began_, now + backlog)) closing_ = true;
   return !closing_;
 }
 
-bool Turn::must_yield(Rank rank, Nanos began, Nanos at) const {
+bool Turn::must_yield(Precedence precedence, Nanos began, Nanos at) const {
   // Two holders, as after a turn that lapsed: neither would ever see the other wait.
   if (company_.holding_rival) return at - began >= kQuantum;
-  const std::optional<Rank>& rival = company_.first_rival;
-  if (!rival || rank < *rival) return false;
-  return at - began >= (rival->claim < rank.claim ? kShortestTurn : kQuantum);
+  const std::optional<Precedence>& rival = company_.first_rival;
+  if (!rival || precedence < *rival) return false;
+  return at - began >= (rival->urgency < precedence.urgency ? kShortestTurn : kQuantum);
 }
 
 void Turn::leave(Nanos now) {
@@ -113,7 +114,8 @@ void Turn::look(Nanos now) {
   company_ = page_.look(now);
   looked_at_ = now;
   if (company_.rivals != 0) rival_seen_at_ = now;
-  if (company_.first_rival && company_.first_rival->claim == Claim::kWaking) waker_seen_at_ = now;
+  if (company_.first_rival && company_.first_rival->urgency == Urgency::kWaking)
+    waker_seen_at_ = now;
 }
 
 void Turn::sit(bool busy, Nanos now) {
@@ -125,7 +127,7 @@ void Turn::sit(bool busy, Nanos now) {
     seat.launched_at = launched_at_;
   } else if (waiting_) {
     seat.flags |= Seat::kWaiting;
-    seat.claim = waiting_->claim;
+    seat.urgency = waiting_->urgency;
     seat.owed_since = waiting_->owed_since;
   }
   flags_ = seat.flags;

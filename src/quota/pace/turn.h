@@ -15,7 +15,7 @@ namespace gpuslice::quota::pace {
 
 // The process, as far as turns are concerned.
 struct Demand {
-  std::optional<Rank> rank;  // none while the job rests
+  std::optional<Precedence> precedence;  // none while the job rests
   bool launch_is_held;
   bool busy;         // launches are running, or are about to
   Nanos idle_since;  // if not
@@ -35,7 +35,7 @@ class Turn {
   void update(const Demand& demand, Nanos now);
   // Whether the turn admits a launch that would start after `backlog`. The first that it refuses
   // is the end of the turn.
-  bool admits(Rank rank, Nanos backlog, Nanos now);
+  bool admits(Precedence precedence, Nanos backlog, Nanos now);
   void note_launch(Nanos now) {
     launched_at_ = now;
     is_used_ = true;
@@ -64,9 +64,9 @@ class Turn {
   Nanos own_part(Nanos time) const;
 
  private:
-  bool must_yield(Rank rank, Nanos began, Nanos at) const;
+  bool must_yield(Precedence precedence, Nanos began, Nanos at) const;
   bool is_finished(const Demand& demand, Nanos now) const;
-  bool is_next(Rank rank, Nanos now) const;
+  bool is_next(Precedence precedence, Nanos now) const;
   void take(bool busy, bool desperate, Nanos now);
   void look(Nanos now);
   void sit(bool busy, Nanos now);
@@ -77,7 +77,7 @@ class Turn {
   bool is_used_ = false;
   bool closing_ = false;
   // Fixed while it waits: rivals that compared a fresh rank with a stale one could both defer.
-  std::optional<Rank> waiting_;
+  std::optional<Precedence> waiting_;
   Nanos waiting_since_ = 0;
   Nanos launched_at_ = 0;
   Nanos looked_at_ = 0;

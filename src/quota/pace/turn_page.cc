@@ -49,7 +49,8 @@ Company TurnPage::look(Nanos now) {
       company.busy_rivals += busy;
       if (holding && seat.launched_at > now - kLongestDrain) company.holding_rival = seat.job;
       if ((seat.flags & Seat::kWaiting) != 0) {
-        company.first_rival = std::min(seat.rank(), company.first_rival.value_or(seat.rank()));
+        company.first_rival =
+            std::min(seat.precedence(), company.first_rival.value_or(seat.precedence()));
       }
     } else if (seat.process != process_) {
       company.busy_siblings += busy;
@@ -67,8 +68,9 @@ void TurnPage::sit(Seat seat, Nanos now) {
     seat_ = nullptr;
     return;
   }
-  const bool same = seat_ != nullptr && seat_->flags == seat.flags && seat_->claim == seat.claim &&
-                    seat_->owed_since == seat.owed_since && seat_->turn_began == seat.turn_began;
+  const bool same = seat_ != nullptr && seat_->flags == seat.flags &&
+                    seat_->urgency == seat.urgency && seat_->owed_since == seat.owed_since &&
+                    seat_->turn_began == seat.turn_began;
   if (same && seat_->expires - now > kLease * 4 / 5) return;
   if (seat_ == nullptr) seat_ = find_seat(now);
   if (seat_ == nullptr) return;

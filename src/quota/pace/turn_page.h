@@ -30,18 +30,18 @@ inline constexpr Nanos kLease = 50 * kMillisecond;
 // still be running.
 inline constexpr Nanos kLongestDrain = 200 * kMillisecond;
 
-enum class Claim : std::uint16_t {
+enum class Urgency : std::uint16_t {
   kWaking,  // within its guarantee, and back from being idle: it will probably be brief
   kGuaranteed,
   kBorrowing,
 };
 
 // The least goes first: by claim, and then whoever has been owed the longest.
-struct Rank {
-  Claim claim;
+struct Precedence {
+  Urgency urgency;
   Nanos owed_since;
   std::uint32_t job;
-  auto operator<=>(const Rank&) const = default;
+  auto operator<=>(const Precedence&) const = default;
 };
 
 // One process that has the turn, wants it, or has kernels running.
@@ -55,10 +55,10 @@ struct Seat {
   Nanos turn_began;   // kHolding
   Nanos launched_at;  // kHolding
   std::uint16_t flags;
-  Claim claim;  // kWaiting
+  Urgency urgency;  // kWaiting
   std::uint32_t seal;
 
-  Rank rank() const { return {claim, owed_since, job}; }
+  Precedence precedence() const { return {urgency, owed_since, job}; }
 };
 
 struct TurnPageHead {
@@ -92,7 +92,7 @@ class PageStore {
 // The other seats, as one process sees them. A rival is another job; a sibling is in this one.
 struct Company {
   std::optional<std::uint32_t> holding_rival;
-  std::optional<Rank> first_rival;  // of those that wait
+  std::optional<Precedence> first_rival;  // of those that wait
   std::optional<Nanos> sibling_turn_began;
   int rivals;
   int busy_rivals;

@@ -13,11 +13,11 @@ namespace gpuslice::quota::pace {
 // Fractions of the GPU's recent time, by NVML.
 struct Usage {
   double own;  // of all the job's processes
-  double strangers;
+  double unpaced;
   int stranger_count;
 };
 
-class Strangers {
+class UnpacedPrograms {
  public:
   // `measured` is the job's running total of time between events.
   void observe(const Usage& usage, std::uint64_t measured, Nanos now) {
@@ -26,16 +26,16 @@ class Strangers {
     observed_at_ = now;
     measured_ = measured;
     if (usage.stranger_count == 0 || period <= 0 || period > kShelfLife) {
-      own_ = strangers_ = busy_ = 0;
+      own_ = unpaced_ = busy_ = 0;
       factor_ = 1;
       return;
     }
     own_ = own_ * kMemory + usage.own;
-    strangers_ = strangers_ * kMemory + usage.strangers;
+    unpaced_ = unpaced_ * kMemory + usage.unpaced;
     busy_ = busy_ * kMemory + busy;
     if (busy_ <= 0) return;
     const double equal_turns = 1.0 / (1 + usage.stranger_count);
-    factor_ = std::min(1.0, std::max({own_ / busy_, 1 - strangers_ / busy_, equal_turns}));
+    factor_ = std::min(1.0, std::max({own_ / busy_, 1 - unpaced_ / busy_, equal_turns}));
   }
 
   bool are_present(Nanos now) const { return factor_ < 1 && now - observed_at_ < kShelfLife; }
@@ -51,7 +51,7 @@ class Strangers {
   Nanos observed_at_ = 0;
   std::uint64_t measured_ = 0;
   double own_ = 0;
-  double strangers_ = 0;
+  double unpaced_ = 0;
   double busy_ = 0;
   double factor_ = 1;
 };

@@ -38,7 +38,7 @@ bool is_daemons_fault(const std::optional<Error>& failure) {
 
 // A server is out of FAULT as soon as its clients have gone, which may be before any check. They
 // are not told that the fault may have been a neighbour's.
-void note_gpu_fault(const ManagedDaemon& managed, Job& job) {
+void note_gpu_fault(const ManagedDaemon& managed, RunningSlice& job) {
   if (job.occupancy.front().peak == 0) return;
   const std::string told = managed.with_log("a GPU fault in one client reached all of them");
   job.note_incident("under MPS, " + told);
@@ -56,7 +56,7 @@ std::vector<GpuUuid> sorted_gpus(const std::vector<Grant>& grants) {
 }
 
 MpsPool::MpsPool(const StateDirectory& state, EventLoop& loop, const MonitoredGpus& gpus,
-                 Jobs& jobs, EventLoop::Callback on_change)
+                 RunningSlices& jobs, EventLoop::Callback on_change)
     : state_(state),
       loop_(loop),
       gpus_(gpus),
@@ -91,7 +91,7 @@ MpsPool::Group& MpsPool::add(protocol::DaemonRecord record) {
   }
   const std::string pipe = pipe_directory({&record.gpus.front().uuid, 1});
   mps::Site site{pipe, parent_path(pipe) + "/log"};
-  if (record.uid != geteuid()) site.account = Account{record.uid, record.gid};
+  if (record.uid != geteuid()) site.account = Credentials{record.uid, record.gid};
   return groups_.emplace_back(Group{
       {mps::Daemon(std::move(site)), std::move(gpus), state_.daemon_records(), std::move(record)},
       std::move(uuids)});
@@ -118,9 +118,9 @@ void MpsPool::step(Group& group, const std::function<void(ManagedDaemon&)>& work
   group.working = true;
 }
 
-void MpsPool::start(const std::vector<GpuUuid>& gpus, const Account& owner,
-                    std::span<const Room> rooms) {
-  const Account runner = settings_.multi_user ? Account{geteuid(), getegid()} : owner;
+void MpsPool::start(const std::vector<GpuUuid>& gpus, const Credentials& owner,
+                    std::span<const GpuState> gpu_states) {
+  const Credentials runner = settings_.multi_user ? Credentials{geteuid(), getegid()} : owner;
   protocol::DaemonRecord record{
       boot_id(), {}, runner.uid, runner.gid, settings_.multi_user, settings_.exclusive};
   bool with_client = true;
@@ -130,7 +130,7 @@ void MpsPool::start(const std::vector<GpuUuid>& gpus, const Account& owner,
       return;
     }
     record.gpus.push_back({gpu});
-    with_client = with_client && has_room_for_probe(room_of(gpu, rooms));
+    with_client = with_client && has_room_for_probe(state_of(gpu, gpu_states));
   }
   Group& group = add(std::move(record));
   log("{}: starting", label(group.managed));
@@ -144,7 +144,7 @@ void MpsPool::start(const std::vector<GpuUuid>& gpus, const Account& owner,
         group.running_since = group.needed_at = Clock::now();
         group.next_step = Deadline(generation == generation_ ? kCheckInterval : 0ms);
         for (const GpuUuid& gpu : group.gpus) troubles_[gpu].problem.clear();
-        for (Job* job : jobs_of(group)) {  // What they reported was about the last daemon.
+        for (RunningSlice* job : jobs_of(group)) {  // What they reported was about the last daemon.
           job->read_ledger();
           job->mps_failures_seen = job->usage().mps_failures;
         }
@@ -168,7 +168,7 @@ void MpsPool::check(Group& group) {
                label(group.managed), unasked);
          }
          if (group.managed.had_gpu_fault) {
-           for (Job* job : jobs_of(group)) note_gpu_fault(group.managed, *job);
+           for (RunningSlice* job : jobs_of(group)) note_gpu_fault(group.managed, *job);
          }
          // One that was not asked is fit for jobs, but has answered under no new configuration.
          const int verified = unasked.empty() ? generation : std::max(group.verified_generation, 0);
@@ -212,7 +212,7 @@ void MpsPool::fail(Group& group, const std::string& problem) {
     trouble.problem = told;
   }
   std::vector<std::string> affected;
-  for (Job* job : was_running ? jobs_of(group) : std::vector<Job*>()) {
+  for (RunningSlice* job : was_running ? jobs_of(group) : std::vector<RunningSlice*>()) {
     affected.push_back(job->slice().name);
     job->note_incident(
         fmt::format("MPS failed under it, so any CUDA work that it had begun is lost: {}", told));
@@ -227,7 +227,7 @@ void MpsPool::fail(Group& group, const std::string& problem) {
 void MpsPool::collect_reports(Group& group) {
   constexpr int kConnectionFailed = 805;
   constexpr int kServerNotReady = 807;
-  for (Job* job : jobs_of(group)) {
+  for (RunningSlice* job : jobs_of(group)) {
     const ledger::Usage& usage = job->usage();
     if (!usage.intact ||
         std::exchange(job->mps_failures_seen, usage.mps_failures) == usage.mps_failures) {
@@ -244,9 +244,11 @@ void MpsPool::collect_reports(Group& group) {
 // A restart ends every client's work, and one job can be turned away for reasons of its own. So a
 // real client decides. On a full GPU that is not possible: there the report stands only if a second
 // job bears it out, or if nobody else has anything to lose.
-void MpsPool::weigh_reports(Group& group, std::span<const Room> rooms) {
+void MpsPool::weigh_reports(Group& group, std::span<const GpuState> gpu_states) {
   const std::string report = group.reports.begin()->second;
-  const auto has_room = [&](const GpuUuid& gpu) { return has_room_for_probe(room_of(gpu, rooms)); };
+  const auto has_room = [&](const GpuUuid& gpu) {
+    return has_room_for_probe(state_of(gpu, gpu_states));
+  };
   if (std::all_of(group.gpus.begin(), group.gpus.end(), has_room)) {
     group.reports.clear();
     ++group.doubts;
@@ -260,14 +262,14 @@ void MpsPool::weigh_reports(Group& group, std::span<const Room> rooms) {
                   on_change_();
                 });
   }
-  const std::vector<Job*> jobs = jobs_of(group);
-  const bool others_at_work = std::any_of(jobs.begin(), jobs.end(), [&](const Job* job) {
+  const std::vector<RunningSlice*> jobs = jobs_of(group);
+  const bool others_at_work = std::any_of(jobs.begin(), jobs.end(), [&](const RunningSlice* job) {
     return !group.reports.contains(job->slice().id) && !job->attached().empty();
   });
   if (group.reports.size() > 1 || !others_at_work) fail(group, report);
 }
 
-void MpsPool::hear_from(Job& job) {
+void MpsPool::hear_from(RunningSlice& job) {
   Group* group =
       job.slice().mode == Mode::kOverlap ? group_on(job.slice().grants.front().gpu) : nullptr;
   if (group == nullptr || group->state != State::kRunning) return;
@@ -281,23 +283,23 @@ void MpsPool::hear_from(Job& job) {
   on_change_();
 }
 
-void MpsPool::tend(Group& group, std::span<const Room> rooms) {
-  const Room& room = room_of(group.gpus.front(), rooms);
+void MpsPool::tend(Group& group, std::span<const GpuState> gpu_states) {
+  const GpuState& gpu_state = state_of(group.gpus.front(), gpu_states);
   if (group.state == State::kRunning) {
-    if (is_needed(room)) group.needed_at = Clock::now();
+    if (is_needed(gpu_state)) group.needed_at = Clock::now();
     const bool must_make_way =
         winding_down_ || is_outdated(group) || (settings_.keep_up && group.gpus.size() > 1);
     const bool has_idled =
-        !is_needed(room) && Clock::now() - group.needed_at >= settings_.idle_timeout;
-    if (!room.has(Mode::kOverlap) && (must_make_way || has_idled)) return stop(group);
+        !is_needed(gpu_state) && Clock::now() - group.needed_at >= settings_.idle_timeout;
+    if (!gpu_state.has(Mode::kOverlap) && (must_make_way || has_idled)) return stop(group);
     collect_reports(group);
-    if (!group.working && !group.reports.empty()) weigh_reports(group, rooms);
+    if (!group.working && !group.reports.empty()) weigh_reports(group, gpu_states);
   }
   if (group.working || !group.next_step.passed()) return;
   group.state == State::kRunning ? check(group) : stop(group);
 }
 
-void MpsPool::start_missing(std::span<const Room> rooms) {
+void MpsPool::start_missing(std::span<const GpuState> gpu_states) {
   const auto are_free = [&](const std::vector<GpuUuid>& gpus) {
     return std::all_of(gpus.begin(), gpus.end(), [&](const GpuUuid& gpu) {
       const MonitoredGpu* found = find_gpu(gpu, gpus_);
@@ -305,34 +307,35 @@ void MpsPool::start_missing(std::span<const Room> rooms) {
              why_unusable(found->identity()).empty();
     });
   };
-  for (const Job& job : jobs_) {
+  for (const RunningSlice& job : jobs_) {
     const Slice& slice = job.slice();
     if (slice.mode != Mode::kOverlap || group_on(slice.grants.front().gpu) != nullptr) continue;
     if (const auto gpus = sorted_gpus(slice.grants); are_free(gpus)) {
-      start(gpus, {slice.uid, slice.gid}, rooms);
+      start(gpus, {slice.uid, slice.gid}, gpu_states);
     }
   }
-  for (const Room& room : rooms) {
-    if (is_needed(room) && !room.has(Mode::kOverlap) && has_room_for_probe(room) &&
-        are_free({room.gpu})) {
-      start({room.gpu}, {geteuid(), getegid()}, rooms);
+  for (const GpuState& gpu_state : gpu_states) {
+    if (is_needed(gpu_state) && !gpu_state.has(Mode::kOverlap) && has_room_for_probe(gpu_state) &&
+        are_free({gpu_state.gpu})) {
+      start({gpu_state.gpu}, {geteuid(), getegid()}, gpu_states);
     }
   }
 }
 
-void MpsPool::maintain(std::span<const Room> rooms) {
-  for (Group& group : groups_) tend(group, rooms);
-  if (!winding_down_) start_missing(rooms);
+void MpsPool::maintain(std::span<const GpuState> gpu_states) {
+  for (Group& group : groups_) tend(group, gpu_states);
+  if (!winding_down_) start_missing(gpu_states);
 }
 
-bool MpsPool::prepare(const Plan& plan, const Account& owner, const Policy& policy,
-                      std::span<const Room> rooms) {
+bool MpsPool::prepare(const Plan& plan, const Credentials& owner, const Policy& policy,
+                      std::span<const GpuState> gpu_states) {
   const std::vector<GpuUuid> gpus = sorted_gpus(plan.grants);
   bool clear = true;
   for (const GpuUuid& gpu : gpus) {
     Group* group = group_on(gpu);
     if (group == nullptr) continue;
-    if (plan.mode == Mode::kIsolated && !displaces_mps(room_of(gpu, rooms), plan.whole, policy)) {
+    if (plan.mode == Mode::kIsolated &&
+        !displaces_mps(state_of(gpu, gpu_states), plan.whole, policy)) {
       // Until its server has been measured, the room that is left is not known.
       clear = clear && group->state != State::kStarting;
       continue;
@@ -344,11 +347,12 @@ bool MpsPool::prepare(const Plan& plan, const Account& owner, const Policy& poli
       return group->state == State::kRunning && group->verified_generation >= 0 &&
              group->doubts == 0;
     }
-    if (group->state == State::kRunning && !room_of(gpu, rooms).has(Mode::kOverlap)) stop(*group);
+    if (group->state == State::kRunning && !state_of(gpu, gpu_states).has(Mode::kOverlap))
+      stop(*group);
     clear = false;
   }
   if (plan.mode == Mode::kIsolated) return clear;
-  if (clear) start(gpus, owner, rooms);
+  if (clear) start(gpus, owner, gpu_states);
   return false;
 }
 

@@ -18,29 +18,29 @@ namespace gpuslice {
 class MpsPool {
  public:
   // Adopts the daemons of the last agent. `on_change` follows every step that finishes.
-  MpsPool(const StateDirectory& state, EventLoop& loop, const MonitoredGpus& gpus, Jobs& jobs,
-          EventLoop::Callback on_change);
+  MpsPool(const StateDirectory& state, EventLoop& loop, const MonitoredGpus& gpus,
+          RunningSlices& jobs, EventLoop::Callback on_change);
 
   // Every daemon must answer again before these settings count as applied.
   void configure(const MpsSettings& settings);
-  std::vector<std::string> unapplied(std::span<const Room> rooms) const;
+  std::vector<std::string> unapplied(std::span<const GpuState> gpu_states) const;
   // A GPU whose daemon cannot start takes no MPS jobs, so it need not hold back those that can.
-  bool has_applied(std::span<const Room> rooms) const;
+  bool has_applied(std::span<const GpuState> gpu_states) const;
   bool is_applying() const;  // and will be done in seconds
 
   // Whether MPS is as a plan needs it: running for it, or out of its way. If not, sets about it.
-  bool prepare(const Plan& plan, const Account& owner, const Policy& policy,
-               std::span<const Room> rooms);
+  bool prepare(const Plan& plan, const Credentials& owner, const Policy& policy,
+               std::span<const GpuState> gpu_states);
   // Checks health, restarts what is needed and stops what is idle.
-  void maintain(std::span<const Room> rooms);
+  void maintain(std::span<const GpuState> gpu_states);
   // Takes in what a job has reported of MPS, before its ledger goes.
-  void hear_from(Job& job);
+  void hear_from(RunningSlice& job);
   // For the agent's exit: stops those that have no jobs, and starts no more.
   void wind_down() { winding_down_ = true; }
   bool has_wound_down() const;
 
-  void describe(const nvidia::Gpu& gpu, Room& room) const;
-  std::optional<MpsStatus> status(const Room& room) const;
+  void describe(const nvidia::Gpu& gpu, GpuState& gpu_state) const;
+  std::optional<MpsStatus> status(const GpuState& gpu_state) const;
   std::optional<pid_t> server_on(const GpuUuid& gpu) const;  // as NVML lists it
   bool is_in_flux(const GpuUuid& gpu) const;
   bool has_made_exclusive(const GpuUuid& gpu) const;
@@ -78,29 +78,30 @@ class MpsPool {
   void adopt(protocol::DaemonRecord record);
   bool has_gpu_of(const protocol::DaemonRecord& record) const;
   Group& add(protocol::DaemonRecord record);  // It must have one.
-  void start(const std::vector<GpuUuid>& gpus, const Account& owner, std::span<const Room> rooms);
-  void start_missing(std::span<const Room> rooms);
-  void tend(Group& group, std::span<const Room> rooms);
+  void start(const std::vector<GpuUuid>& gpus, const Credentials& owner,
+             std::span<const GpuState> gpu_states);
+  void start_missing(std::span<const GpuState> gpu_states);
+  void tend(Group& group, std::span<const GpuState> gpu_states);
   void check(Group& group);
   void stop(Group& group);
   void fail(Group& group, const std::string& problem);
   void step(Group& group, const std::function<void(ManagedDaemon&)>& work,
             std::function<void(const std::optional<Error>&)> done);
   void collect_reports(Group& group);
-  void weigh_reports(Group& group, std::span<const Room> rooms);
+  void weigh_reports(Group& group, std::span<const GpuState> gpu_states);
 
   Group* group_on(const GpuUuid& gpu);
   const Group* group_on(const GpuUuid& gpu) const;
-  std::vector<Job*> jobs_of(const Group& group) const;
+  std::vector<RunningSlice*> jobs_of(const Group& group) const;
   bool is_outdated(const Group& group) const;
   bool awaits_answer(const Group& group) const;
-  bool is_needed(const Room& room) const;
+  bool is_needed(const GpuState& gpu_state) const;
   std::string why_unusable(const nvidia::Gpu& gpu) const;
 
   const StateDirectory& state_;
   EventLoop& loop_;
   const MonitoredGpus& gpus_;
-  Jobs& jobs_;
+  RunningSlices& jobs_;
   EventLoop::Callback on_change_;
   const int client_limit_;
   MpsSettings settings_;

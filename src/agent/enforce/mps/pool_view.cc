@@ -14,9 +14,9 @@ MpsPool::Group* MpsPool::group_on(const GpuUuid& gpu) {
   return const_cast<Group*>(std::as_const(*this).group_on(gpu));
 }
 
-std::vector<Job*> MpsPool::jobs_of(const Group& group) const {
-  std::vector<Job*> clients;
-  for (Job& job : jobs_) {
+std::vector<RunningSlice*> MpsPool::jobs_of(const Group& group) const {
+  std::vector<RunningSlice*> clients;
+  for (RunningSlice& job : jobs_) {
     if (job.slice().mode == Mode::kOverlap && job.position_of(group.gpus.front())) {
       clients.push_back(&job);
     }
@@ -41,9 +41,11 @@ bool MpsPool::is_outdated(const Group& group) const {
          record.gpus.size() != group.gpus.size();
 }
 
-bool MpsPool::is_needed(const Room& room) const {
-  const bool locks_out_a_job = (settings_.exclusive || room.exclusive) && room.has(Mode::kIsolated);
-  return room.has(Mode::kOverlap) || (settings_.keep_up && !room.taken_whole() && !locks_out_a_job);
+bool MpsPool::is_needed(const GpuState& gpu_state) const {
+  const bool locks_out_a_job =
+      (settings_.exclusive || gpu_state.exclusive) && gpu_state.has(Mode::kIsolated);
+  return gpu_state.has(Mode::kOverlap) ||
+         (settings_.keep_up && !gpu_state.taken_whole() && !locks_out_a_job);
 }
 
 std::string MpsPool::why_unusable(const nvidia::Gpu& gpu) const {
@@ -65,42 +67,42 @@ std::string MpsPool::why_unusable(const nvidia::Gpu& gpu) const {
   return {};
 }
 
-void MpsPool::describe(const nvidia::Gpu& gpu, Room& room) const {
-  room.mps_client_limit = client_limit_;
-  const Group* group = group_on(room.gpu);
+void MpsPool::describe(const nvidia::Gpu& gpu, GpuState& gpu_state) const {
+  gpu_state.mps_client_limit = client_limit_;
+  const Group* group = group_on(gpu_state.gpu);
   if (group != nullptr) {
     const protocol::DaemonRecord& record = group->managed.record;
-    room.mps = {group->gpus, record.multi_user ? std::nullopt : std::optional(record.uid),
-                is_outdated(*group), record.exclusive};
+    gpu_state.mps = {group->gpus, record.multi_user ? std::nullopt : std::optional(record.uid),
+                     is_outdated(*group), record.exclusive};
   } else {
-    room.mps_problem = why_unusable(gpu);
+    gpu_state.mps_problem = why_unusable(gpu);
   }
   // A daemon that runs as one of several users is that user's to break, and must not shut out the
   // rest.
   const bool is_a_users =
       !settings_.multi_user &&
-      std::any_of(room.tenants.begin(), room.tenants.end(), [](const Tenant& tenant) {
+      std::any_of(gpu_state.tenants.begin(), gpu_state.tenants.end(), [](const Tenant& tenant) {
         return tenant.mode == Mode::kOverlap && tenant.uid != geteuid();
       });
-  const bool is_vital = is_needed(room) && !is_a_users;
+  const bool is_vital = is_needed(gpu_state) && !is_a_users;
   bool stuck = false;
-  if (const auto found = troubles_.find(room.gpu);
-      found != troubles_.end() && room.mps_problem.empty()) {
+  if (const auto found = troubles_.find(gpu_state.gpu);
+      found != troubles_.end() && gpu_state.mps_problem.empty()) {
     // Otherwise, once it is time for the next attempt, a request waits for that or makes it.
     const Trouble& trouble = found->second;
     stuck = trouble.stuck;
-    if (stuck || is_vital || !trouble.retry.passed()) room.mps_problem = trouble.problem;
-    room.mps_problem_may_pass = true;
+    if (stuck || is_vital || !trouble.retry.passed()) gpu_state.mps_problem = trouble.problem;
+    gpu_state.mps_problem_may_pass = true;
   }
-  if (room.fault.empty() && !room.mps_problem.empty() && (stuck || is_vital)) {
-    room.fault = "MPS is not working: " + room.mps_problem;
+  if (gpu_state.fault.empty() && !gpu_state.mps_problem.empty() && (stuck || is_vital)) {
+    gpu_state.fault = "MPS is not working: " + gpu_state.mps_problem;
   }
 }
 
-std::optional<MpsStatus> MpsPool::status(const Room& room) const {
-  const Group* group = group_on(room.gpu);
-  const auto trouble = troubles_.find(room.gpu);
-  MpsStatus status{"failed", pipe_directory({&room.gpu, 1})};
+std::optional<MpsStatus> MpsPool::status(const GpuState& gpu_state) const {
+  const Group* group = group_on(gpu_state.gpu);
+  const auto trouble = troubles_.find(gpu_state.gpu);
+  MpsStatus status{"failed", pipe_directory({&gpu_state.gpu, 1})};
   if (trouble != troubles_.end() && !trouble->second.problem.empty()) {
     status.problem = trouble->second.problem;
   }
@@ -110,7 +112,7 @@ std::optional<MpsStatus> MpsPool::status(const Room& room) const {
     status.state = kStates[static_cast<int>(group->state)];
   }
   status.pipe_directory = group->managed.daemon.site().pipe_directory;
-  if (group->state == State::kRunning) status.memory_used = room.mps_memory;
+  if (group->state == State::kRunning) status.memory_used = gpu_state.mps_memory;
   return status;
 }
 
@@ -131,23 +133,24 @@ bool MpsPool::has_made_exclusive(const GpuUuid& gpu) const {
   return group != nullptr && group->managed.record.exclusive;
 }
 
-std::vector<std::string> MpsPool::unapplied(std::span<const Room> rooms) const {
+std::vector<std::string> MpsPool::unapplied(std::span<const GpuState> gpu_states) const {
   std::vector<std::string> reasons;
-  for (const Room& room : rooms) {
-    const Group* group = group_on(room.gpu);
+  for (const GpuState& gpu_state : gpu_states) {
+    const Group* group = group_on(gpu_state.gpu);
     const bool running = group != nullptr && group->state == State::kRunning;
     std::string reason;
     if (group != nullptr && is_outdated(*group)) {
-      reason = room.has(Mode::kOverlap) ? "keeps its old settings until its jobs end"
-                                        : "is stopping, to take the new settings";
-    } else if (is_needed(room) && !room.mps_problem.empty()) {
-      reason = "is not working: " + room.mps_problem;
-    } else if (running ? group->verified_generation != generation_ : is_needed(room)) {
+      reason = gpu_state.has(Mode::kOverlap) ? "keeps its old settings until its jobs end"
+                                             : "is stopping, to take the new settings";
+    } else if (is_needed(gpu_state) && !gpu_state.mps_problem.empty()) {
+      reason = "is not working: " + gpu_state.mps_problem;
+    } else if (running ? group->verified_generation != generation_ : is_needed(gpu_state)) {
       reason = running && !group->managed.unasked.empty()
                    ? "cannot be asked: " + group->managed.unasked
                    : "has not yet answered under this configuration";
     }
-    if (!reason.empty()) reasons.push_back(fmt::format("MPS on GPU {} {}", room.index, reason));
+    if (!reason.empty())
+      reasons.push_back(fmt::format("MPS on GPU {} {}", gpu_state.index, reason));
   }
   return reasons;
 }
@@ -158,14 +161,14 @@ bool MpsPool::awaits_answer(const Group& group) const {
          (trouble == troubles_.end() || trouble->second.problem.empty());
 }
 
-bool MpsPool::has_applied(std::span<const Room> rooms) const {
+bool MpsPool::has_applied(std::span<const GpuState> gpu_states) const {
   const auto holds_back = [&](const Group& group) {
     return is_outdated(group) || awaits_answer(group);
   };
   const auto has_answered = [&](const Group& group) {
     return group.verified_generation == generation_;
   };
-  return unapplied(rooms).empty() ||
+  return unapplied(gpu_states).empty() ||
          (std::ranges::any_of(groups_, has_answered) && std::ranges::none_of(groups_, holds_back));
 }
 
