@@ -40,7 +40,8 @@ add_library(sim_cuda_objects OBJECT
 add_driver_library(sim_cuda libcuda.so.1 cuda/exports.map $<TARGET_OBJECTS:sim_cuda_objects>)
 add_driver_library(sim_old_cuda old/libcuda.so.1 cuda/old_exports.map
   $<TARGET_OBJECTS:sim_cuda_objects>)
-add_driver_library(sim_nvml libnvidia-ml.so.1 nvml/exports.map nvml/activity.cc nvml/devices.cc)
+add_driver_library(sim_nvml libnvidia-ml.so.1 nvml/exports.map
+  nvml/activity.cc nvml/devices.cc nvml/links.cc)
 
 add_executable(nvidia-cuda-mps-control mps/commands.cc mps/control.cc mps/daemon.cc)
 add_executable(nvidia-cuda-mps-server mps/server.cc)

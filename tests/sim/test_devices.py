@@ -4,7 +4,7 @@ import pytest
 from support import NOBODY, GiB, MiB, Out, require_root
 
 NO_DEVICE, INVALID_DEVICE, UNAVAILABLE = 100, 101, 46
-NVML_TIMEOUT, NVML_GPU_IS_LOST = 10, 15
+NVML_INVALID_ARGUMENT, NVML_NOT_SUPPORTED, NVML_TIMEOUT, NVML_GPU_IS_LOST = 2, 3, 10, 15
 EXCLUSIVE_PROCESS = 3
 
 
@@ -57,6 +57,16 @@ def test_cuda_and_nvml_agree_on_the_compute_capability(machine):
     assert [job.ok("cuDeviceGetAttribute", Out("i"), which, 0) for which in (75, 76)] == [6, 1]
     gpu = job.nvml_device()
     assert job.ok("nvmlDeviceGetCudaComputeCapability", gpu, Out("i"), Out("i")) == (6, 1)
+
+
+def test_a_gpu_has_no_nvlink_and_no_fabric(machine):
+    job = machine().job()
+    gpu = job.nvml_device()
+    for name in ("nvmlDeviceGetNvLinkRemoteDeviceType", "nvmlDeviceGetNvLinkRemotePciInfo_v2"):
+        assert job.status(name, gpu, 0, Out("68x")) == NVML_NOT_SUPPORTED
+        assert job.status(name, gpu, 18, Out("68x")) == NVML_INVALID_ARGUMENT
+    fabric = Out("I32x", 2 << 24 | 36)
+    assert job.status("nvmlDeviceGetGpuFabricInfoV", gpu, fabric) == NVML_NOT_SUPPORTED
 
 
 def test_an_exclusive_gpu_admits_one_process(machine):
