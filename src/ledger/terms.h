@@ -52,8 +52,12 @@ struct Terms {
   Text<96> mps_pipe_directory;  // overlap only
   Text<256> turns_directory;    // holds one turn page for each GPU, named by its UUID
   std::uint32_t gpu_count;
-  std::uint32_t unused;
+  std::uint32_t whole;                  // see is_whole(); agents that did not know it wrote 0
   std::array<GpuTerms, kMaxGpus> gpus;  // in the order in which the job numbers them
+
+  // The job has its GPUs to itself, with all of their memory and no limit on compute, so it has no
+  // neighbour to be kept from. This stops being true if the slice is shrunk.
+  constexpr bool is_whole() const { return whole != 0; }
 };
 static_assert(sizeof(Terms) == 1528);
 

@@ -100,11 +100,15 @@ void RunningSlice::save() const {
 }
 
 ledger::Terms RunningSlice::terms() const {
+  const auto limits_compute = [](const Grant& grant) {
+    return grant.compute > 0 && grant.compute < kWholeGpu;
+  };
   ledger::Terms terms{
       .mode = slice_.mode == Mode::kOverlap ? ledger::Mode::kOverlap : ledger::Mode::kIsolated,
       .burst = slice_.burst,
       .processes = static_cast<std::uint32_t>(slice_.processes),
-      .launch_percentage = static_cast<std::uint32_t>(slice_.launch_percentage)};
+      .launch_percentage = static_cast<std::uint32_t>(slice_.launch_percentage),
+      .whole = slice_.whole && std::ranges::none_of(slice_.grants, limits_compute)};
   copy_text(slice_.name, terms.name);
   copy_text(slice_.mps_pipe_directory, terms.mps_pipe_directory);
   copy_text(state_.turns(), terms.turns_directory);
