@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include "cuda/capture.h"
+#include "cuda/cost.h"
 #include "cuda/memory.h"
 
 namespace sim::cuda {
@@ -36,6 +37,7 @@ Event& observable_event(Handle handle) {
 
 ENTRY(cuEventCreate, 2000, (Handle * out, unsigned flags)) {
   return report(out, [&] {
+    spend(cost::kEventCreate);
     require(flags < 8);
     const auto event = std::make_shared<Event>();
     event->timed = (flags & kDisableTiming) == 0;
@@ -53,6 +55,7 @@ STREAM_ENTRY(cuEventRecord, 2000, 7000, (Handle handle, Handle stream), (handle,
     Stream& target = find_stream(stream);
     auto& event = find_event(handle);
     require(event.context == target.context, kInvalidHandle);
+    spend(event.timed ? cost::kTimedRecord : cost::kUntimedRecord);
     const bool captured = capturing_graph(target) != nullptr;
     event.capture = target.capture;
     event.captured_tail = target.captured_tail;
@@ -68,6 +71,7 @@ STREAM_ENTRY(cuEventRecordWithFlags, 11010, 11010, (Handle event, Handle stream,
 
 ENTRY(cuEventQuery, 2000, (Handle handle)) {
   return call([&] {
+    spend(cost::kQuery);
     const Event& event = observable_event(handle);
     forbid_during_capture();
     return !event.mark || reached(*event.mark) ? kSuccess : kNotReady;
@@ -85,6 +89,7 @@ ENTRY(cuEventSynchronize, 2000, (Handle handle)) {
 
 ENTRY(cuEventElapsedTime, 2000, (float* milliseconds, Handle first, Handle second)) {
   return call([&] {
+    spend(cost::kElapsedTime);
     const Event& start = observable_event(first);
     const Event& end = observable_event(second);
     require(start.mark && end.mark && start.timed && end.timed && start.context == end.context,

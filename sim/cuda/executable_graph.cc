@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cuda/capture.h"
+#include "cuda/cost.h"
 #include "cuda/kernel.h"
 #include "cuda/memory.h"
 
@@ -136,6 +137,7 @@ STREAM_ENTRY(cuGraphUpload, 11010, 11010, (Handle executable, Handle stream),
 
 STREAM_ENTRY(cuGraphLaunch, 10000, 10000, (Handle handle, Handle stream), (handle, stream)) {
   return call([&] {
+    spend(cost::kLaunch);
     const auto target = find_stream(stream).shared_from_this();
     const auto executable = share<Executable>(handle, kInvalidValue);
     if (capturing_graph(*target) != nullptr) invalidate(*target->capture, kCaptureUnsupported);

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "cuda/capture.h"
+#include "cuda/cost.h"
 #include "cuda/memory.h"
 
 namespace sim::cuda {
@@ -129,6 +130,7 @@ uint64_t waves(const LaunchShape& shape, int gpu) {
 
 Result launch(const KernelLaunch& kernel, Handle handle) {
   return call([&] {
+    spend(cost::kLaunch);
     Stream& stream = find_stream(handle);
     const Work work = prepare_kernel(stream.context->owner(), kernel);
     if (!stream.capture) count_launch(stream.gpu);

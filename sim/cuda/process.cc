@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "cuda/cost.h"
 #include "cuda/memory.h"
 
 namespace sim::cuda {
@@ -49,6 +50,16 @@ void take_limits(Process& self, const MpsWelcome& welcome) {
   }
 }
 
+// The GPUs wake side by side. An MPS server goes on holding them open after its client has left.
+void wake_gpus(Process& self) {
+  Nanos ready = 0;
+  for (const int gpu : self.gpus) {
+    ready = std::max(ready, self.machine.wake(gpu, self.id()));
+    if (const AccountId server = self.account.parent; server != 0) self.machine.wake(gpu, server);
+  }
+  sleep_for(std::max<Nanos>(ready - now(), 0) + (costs_are_real(self.machine) ? cost::kInit : 0));
+}
+
 Process* start() {
   Machine* machine = Machine::find();
   auto membership = Machine::join(Role::kProgram);
@@ -65,6 +76,7 @@ Process* start() {
   require(!visible.gpus.empty() && !(welcome && visible.cut_short), kNoDevice);
   self->gpus = visible.gpus;
   if (welcome) take_limits(*self, *welcome);
+  wake_gpus(*self);
   pthread_atfork(nullptr, nullptr, forget_in_child);
   return self.release();
 }

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "cuda/capture.h"
+#include "cuda/cost.h"
 #include "cuda/memory.h"
 
 namespace sim::cuda {
@@ -261,7 +262,10 @@ ENTRY(cuStreamDestroy_v2, 4000, (Handle handle)) {
 ENTRY(cuStreamDestroy, 2000, (Handle handle)) { return cuStreamDestroy_v2(handle); }
 
 STREAM_ENTRY(cuStreamQuery, 2000, 7000, (Handle stream), (stream)) {
-  return call([&] { return idle(observable_stream(stream)) ? kSuccess : kNotReady; });
+  return call([&] {
+    spend(cost::kQuery);
+    return idle(observable_stream(stream)) ? kSuccess : kNotReady;
+  });
 }
 
 STREAM_ENTRY(cuStreamSynchronize, 2000, 7000, (Handle stream), (stream)) {

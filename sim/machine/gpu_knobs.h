@@ -8,6 +8,8 @@
   X(module_memory, "SIZE", "0", "what each module costs, and a library in each context that uses it") \
   X(launch_memory, "SIZE", "0", "what a function's first launch costs") \
   X(graph_exec_memory, "SIZE", "0", "what each instantiated graph costs") \
+  X(call_costs, "none|real", "none", "whether calls take the host as long as a real driver's do") \
+  X(wake_time, "TIME", "0", "how long cuInit waits for a GPU that no other process has open") \
   X(context_time, "TIME", "0", "how long a context takes to make") \
   X(alloc_time, "TIME", "0", "how long cuMemAlloc takes") \
   X(exit_delay, "TIME", "50ms", "how long a dead process's memory stays held") \

@@ -104,6 +104,15 @@ bool Machine::charge(int gpu, AccountId id, uint64_t bytes) {
   return false;
 }
 
+Nanos Machine::wake(int gpu, AccountId id) {
+  Nanos awake_at = now() + get(Knob::wake_time, gpu);
+  for (const Account& other : used_accounts()) {
+    const Nanos theirs = other.gpus[gpu].awake_at;
+    if (other.life == Life::kAlive && theirs != 0) awake_at = std::min(awake_at, theirs);
+  }
+  return account(id).gpus[gpu].awake_at = awake_at;
+}
+
 Machine::Admission Machine::open_context(int gpu, AccountId id) {
   const AccountId server = account(id).parent;
   ++account(id).gpus[gpu].contexts;

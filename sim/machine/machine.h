@@ -52,6 +52,7 @@ struct Account {
     std::atomic<uint32_t> contexts;
     std::atomic<uint64_t> launches;
     std::atomic<Nanos> gpu_time;  // Submitted. Schedule::served knows how much has run.
+    std::atomic<Nanos> awake_at;  // 0 unless it has the GPU open.
   };
 
   std::atomic<AccountId> id;
@@ -131,6 +132,10 @@ struct Machine {
   uint64_t held_by(int gpu, AccountId id);
   // False, with nothing taken, if the GPU has no room.
   bool charge(int gpu, AccountId id, uint64_t bytes);
+
+  // Opens the GPU for an account, and returns when the GPU is, or was, awake. With no persistence
+  // daemon, a GPU sleeps whenever nobody has it open.
+  Nanos wake(int gpu, AccountId id);
 
   enum class Admission : uint8_t { kAdmitted, kUnavailable, kTooManyClients };
   // Counts a context, if the compute mode and MPS allow another.

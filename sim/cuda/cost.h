@@ -1,0 +1,28 @@
+// What calls cost the calling thread on a real driver. They cost that here with call_costs=real.
+#pragma once
+
+#include "cuda/process.h"
+
+namespace sim::cuda {
+
+// docs/simulator.md gives the source of each.
+namespace cost {
+constexpr Nanos kInit = 500 * kMillisecond;
+constexpr Nanos kLaunch = 3500;
+constexpr Nanos kEventCreate = 800;
+constexpr Nanos kTimedRecord = 2500;
+constexpr Nanos kUntimedRecord = 250;
+constexpr Nanos kQuery = 1000;
+constexpr Nanos kElapsedTime = 1000;
+}  // namespace cost
+
+inline bool costs_are_real(const Machine& machine) { return machine.get(Knob::call_costs) != 0; }
+
+// Keeps the processor busy, as the driver does. Only for use inside `call`.
+inline void spend(Nanos cost) {
+  if (!costs_are_real(process().machine)) return;
+  for (const Nanos end = now() + cost; now() < end;) {
+  }
+}
+
+}  // namespace sim::cuda
