@@ -10,7 +10,7 @@ import sys
 import pytest
 from support import BIN, LIB, NOBODY, GiB, MiB, require_root, wait_until
 from support.agent import gpu, hold, ls, refusal, run, slices
-from support.machine import PYTHON
+from support.host import PYTHON
 
 QUOTA = LIB / "libgpuslice-quota.so"
 

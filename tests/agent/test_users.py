@@ -25,7 +25,7 @@ from support.agent import (
     slices,
     start,
 )
-from support.machine import PYTHON
+from support.host import PYTHON
 
 ALICE, BOB = 61001, 61002
 MPS_FAILURES_OFFSET = 20  # in a ledger of version 1

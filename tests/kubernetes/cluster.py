@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from support import BUILD, ROOT, Job, require, require_root, wait_until
-from support.machine import PYTHON
+from support.host import PYTHON
 
 SCRIPT = ROOT / "tests/kubernetes/cluster.sh"
 CHART = ROOT / "deploy/helm/gpuslice"

@@ -13,7 +13,7 @@ from subprocess import PIPE
 from typing import Any
 
 from support import ROOT, Job, require, require_root, wait_until
-from support.machine import PYTHON
+from support.host import PYTHON
 
 ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "container": "test"}
 SYSTEMD = "/lib/systemd/systemd"

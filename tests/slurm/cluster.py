@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from support import BUILD, Job, public_build, require, require_root, wait_until
-from support.machine import FOREIGN_VARIABLES, PYTHON
+from support.host import PYTHON
+from support.machine import FOREIGN_VARIABLES
 
 ALICE, BOB = 61001, 61002
 GPUS = 12

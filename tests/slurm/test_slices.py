@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from slurm.cluster import ALICE, BOB
 from support import GiB, MiB, Out
-from support.machine import PYTHON
+from support.host import PYTHON
 
 OUT_OF_MEMORY = 2
 SM_COUNT = 16

@@ -1,4 +1,4 @@
-"""gpuslice's own programs, as the tests use them in a simulated machine."""
+"""gpuslice's own programs, as the tests use them."""
 
 from __future__ import annotations
 
@@ -12,36 +12,37 @@ from pathlib import Path
 from typing import Any
 
 from support.conditions import wait_until
+from support.host import Host
 from support.job import Job
 from support.machine import Machine
 
 
-def run(box: Machine, options: str, *command: Any, **how: Any) -> subprocess.CompletedProcess:
+def run(box: Host, options: str, *command: Any, **how: Any) -> subprocess.CompletedProcess:
     """`gpuslice run OPTIONS -- COMMAND`, to its end. The command is `true` unless given."""
     return box.run("gpuslice", "run", *options.split(), "--", *(command or ["true"]), **how)
 
 
-def start(box: Machine, options: str = "", **how: Any) -> Job:
+def start(box: Host, options: str = "", **how: Any) -> Job:
     """A scriptable job under `gpuslice run OPTIONS`. It may still be waiting for its slice."""
     return box.job("gpuslice", "run", *options.split(), "--", **how)
 
 
-def hold(box: Machine, options: str = "", **how: Any) -> Job:
+def hold(box: Host, options: str = "", **how: Any) -> Job:
     """A scriptable job that has been granted its slice."""
     job = start(box, options, **how)
     assert job.pid
     return job
 
 
-def ls(box: Machine, *options: str, **how: Any) -> dict[str, Any]:
+def ls(box: Host, *options: str, **how: Any) -> dict[str, Any]:
     return json.loads(box.run("gpuslice", "ls", "--json", *options, check=True, **how).stdout)
 
 
-def slices(box: Machine, *options: str) -> dict[str, dict[str, Any]]:
+def slices(box: Host, *options: str) -> dict[str, dict[str, Any]]:
     return {entry["name"]: entry for entry in ls(box, *options)["slices"]}
 
 
-def gpu(box: Machine, index: int = 0) -> dict[str, Any]:
+def gpu(box: Host, index: int = 0) -> dict[str, Any]:
     return ls(box)["gpus"][index]
 
 
@@ -52,21 +53,21 @@ def refusal(result: subprocess.CompletedProcess) -> str:
     return result.stderr
 
 
-def connect(box: Machine) -> socket.socket:
+def connect(box: Host) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(30)
     connection.connect(str(box.state_dir / "agent.sock"))
     return connection
 
 
-def call(box: Machine, kind: str, **fields: Any) -> dict[str, Any]:
+def call(box: Host, kind: str, **fields: Any) -> dict[str, Any]:
     """One call in the agent's protocol, and the first line that comes back."""
     with connect(box) as connection, connection.makefile() as replies:
         connection.sendall(json.dumps({"version": 1, "type": kind, **fields}).encode() + b"\n")
         return json.loads(replies.readline())
 
 
-def agent_pid(box: Machine) -> int:
+def agent_pid(box: Host) -> int:
     with connect(box) as connection:
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
     return struct.unpack("3i", credentials)[0]
@@ -84,7 +85,7 @@ def kill(pid: int, number: int = signal.SIGKILL) -> None:
     wait_until(lambda: not is_alive(pid), f"process {pid} to end")
 
 
-def daemon_pid(box: Machine, index: int = 0) -> int:
+def daemon_pid(box: Host, index: int = 0) -> int:
     """The MPS daemon that the agent runs on a GPU."""
     pipe = Path(gpu(box, index)["mps"]["pipe_directory"])
     return int((pipe / "nvidia-cuda-mps-control.pid").read_text())
@@ -98,7 +99,7 @@ def on_gpu(box: Machine, kind: str) -> list[dict[str, Any]]:
 class Agent:
     """`gpusliced --config` in the foreground, with its files in `directory`."""
 
-    def __init__(self, box: Machine, directory: Path, config: str = "version: v1\n") -> None:
+    def __init__(self, box: Host, directory: Path, config: str = "version: v1\n") -> None:
         self.box = box
         self.config = directory / "config.yaml"
         self._log = directory / "agent.log"

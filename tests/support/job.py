@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import select
 import subprocess
+from pathlib import Path
 from typing import Any
 
 SPIN = "gpuslice_spin"
@@ -61,9 +62,14 @@ class Job:
             raise RuntimeError(f"in the job:\n{value}")
         return value
 
-    def eval(self, source: str) -> Any:
+    def eval(self, source: str, timeout: float = 60) -> Any:
         self.send(source)
-        return self.receive()
+        return self.receive(timeout)
+
+    def load(self, module: Path) -> Job:
+        """Makes the names of a Python file available to `eval`."""
+        self.eval(f"sys.path.insert(0, {str(module.parent)!r}); from {module.stem} import *")
+        return self
 
     def start(self, name: str, *args: Any, **lookup: Any) -> None:
         """Begins a `call`, whose answer `receive` gives."""

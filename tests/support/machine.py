@@ -8,15 +8,13 @@ import os
 import select
 import signal
 import subprocess
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from support.build import BIN, ROOT, public_build
-from support.job import Job
+from support.build import BIN, public_build
+from support.host import Host, as_user
 
-PYTHON = os.path.realpath(sys.executable)  # Outside the virtual environment, so any user's.
 FOREIGN_VARIABLES = ("CUDA_", "GPUSLICE_", "SLURM_", "LIBCUDA_", "GPU_CORE_")
 
 
@@ -29,11 +27,7 @@ def _settings(words: Sequence[str], knobs: Mapping[str, Any]) -> list[str]:
     return [*words, *(spell(key, value) for key, value in knobs.items())]
 
 
-def _as_user(uid: int | None) -> dict[str, Any]:
-    return {} if uid is None else {"user": uid, "group": uid, "extra_groups": [], "cwd": "/"}
-
-
-class Machine:
+class Machine(Host):
     """A running `gpuslice-sim`. Leaving its `with` block ends every process started in it.
 
     Knobs (`gpuslice-sim knobs`) are keywords, or strings such as "gpu_lost.1=1" for one GPU.
@@ -43,9 +37,7 @@ class Machine:
     def __init__(
         self, *settings: str, gpus: str = "1x16GiB", uid: int | None = None, **knobs: Any
     ) -> None:
-        self.uid = uid
         self._sim = (BIN if uid is None else public_build() / "bin") / "gpuslice-sim"
-        self._children: list[subprocess.Popen] = []
         options = [f"--set={setting}" for setting in _settings(settings, knobs)]
         hold = "env -0 && echo && exec cat >/dev/null"
         self._launcher = subprocess.Popen(
@@ -53,15 +45,14 @@ class Machine:
             env={k: v for k, v in os.environ.items() if not k.startswith(FOREIGN_VARIABLES)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            **_as_user(uid),
+            **as_user(uid),
         )
         with self._launcher.stdout as output:
             listing = os.fsdecode(output.read())
         if not listing:
             raise RuntimeError(f"gpuslice-sim exited with status {self._launcher.wait()}")
-        self.env = dict(entry.split("=", 1) for entry in listing.split("\0")[:-1])
+        super().__init__(dict(entry.split("=", 1) for entry in listing.split("\0")[:-1]), uid)
         self.directory = Path(self.env["GPUSLICE_SIM_DIR"])
-        self.state_dir = Path(self.env["GPUSLICE_STATE_DIR"])
 
     def __enter__(self) -> Machine:
         return self
@@ -78,47 +69,6 @@ class Machine:
                     pipe.close()
         self._launcher.stdin.close()
         self._launcher.wait(30)
-
-    def popen(
-        self, *command: Any, env: Mapping | None = None, uid: int | None = None, **options: Any
-    ) -> subprocess.Popen:
-        """Starts a command, in text mode. `env` adds variables; a value of None removes one."""
-        uid = self.uid if uid is None else uid
-        variables = dict(self.env)
-        if uid is not None:
-            variables["PATH"] = variables["PATH"].replace(str(BIN), str(public_build() / "bin"))
-        variables.update(env or {})
-        child = subprocess.Popen(
-            [str(word) for word in command],
-            env={key: str(value) for key, value in variables.items() if value is not None},
-            **{"text": True, "stdin": subprocess.DEVNULL, **_as_user(uid), **options},
-        )
-        self._children.append(child)
-        return child
-
-    def run(
-        self,
-        *command: Any,
-        input: str | None = None,
-        check: bool = False,
-        timeout: float = 60,
-        **options: Any,
-    ) -> subprocess.CompletedProcess:
-        """Runs a command to its end and captures its output. Takes the options of `popen`."""
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        child = self.popen(*command, **{**pipes, **options})
-        out, err = child.communicate(input, timeout)
-        self._children.remove(child)
-        if check and child.returncode != 0:
-            raise AssertionError(f"{child.args} exited with {child.returncode}:\n{out}{err}")
-        return subprocess.CompletedProcess(child.args, child.returncode, out, err)
-
-    def job(self, *prefix: Any, **options: Any) -> Job:
-        """Starts a scriptable job, after a prefix such as "gpuslice", "run", "--"."""
-        foreign = options.get("uid", self.uid) is not None
-        script = (public_build() if foreign else ROOT / "tests/support") / "puppet.py"
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        return Job(self.popen(*prefix, PYTHON, "-I", "-S", script, **pipes, **options))
 
     def inspect(self) -> dict[str, Any]:
         """The oracle: what `gpuslice-sim inspect` prints."""
