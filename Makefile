@@ -7,6 +7,7 @@ LAUNCHER = "$$(command -v ccache)"
 # Python sets LC_CTYPE, which would keep the wheel from reusing what was compiled here.
 export CCACHE_SLOPPINESS := locale
 
+.PHONY: test-gpu gpu-bundle
 .PHONY: all build-tests demo test test-torchrun lint bench install package clean
 
 all:
@@ -50,6 +51,15 @@ FORMATS ?= deb tarball
 package: all
 	@tools/install-deps package
 	@packaging/package.py $(if $(SYSROOT),--sysroot "$(SYSROOT)") $(FORMATS)
+
+# The hardware suite, on this machine's GPUs. GPU_PYTHON is the one whose frameworks it tests.
+GPU_PYTHON ?= python3
+test-gpu: all
+	PYTHON="$(GPU_PYTHON)" tests/gpu/run --report build/gpu-report.json $(ARGS)
+
+# The same, packed for a node that has only Python and pytest.
+gpu-bundle:
+	@$(MAKE) --no-print-directory package FORMATS=gpu-bundle
 
 clean:
 	rm -rf build build-wheel

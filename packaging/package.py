@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Packs a finished build as a .deb or a relocatable tarball, and prints each package's path."""
+"""Packs a finished build as a .deb, a relocatable tarball or the hardware suite's bundle."""
 
 from __future__ import annotations
 
@@ -26,13 +26,30 @@ def last_commit(layout: str, otherwise: str) -> str:
     return otherwise
 
 
-def make_tarball(prefix: Path, version: str, scratch: Path) -> Path:
-    name = f"gpuslice-{version}-linux-{platform.machine()}"
-    shutil.copytree(prefix, scratch / name, symlinks=True)
-    archive = scratch / f"{name}.tar.gz"
+def archive_of(directory: Path) -> Path:
+    archive = directory.with_name(f"{directory.name}.tar.gz")
     plain = ["--sort=name", "--owner=0", "--group=0", f"--mtime=@{os.environ['SOURCE_DATE_EPOCH']}"]
-    run("tar", "--create", "--gzip", *plain, "--file", archive, name, cwd=scratch)
+    run(
+        "tar", "--create", "--gzip", *plain, "--file", archive, directory.name, cwd=directory.parent
+    )
     return archive
+
+
+def make_tarball(prefix: Path, version: str, scratch: Path) -> Path:
+    root = scratch / f"gpuslice-{version}-linux-{platform.machine()}"
+    shutil.copytree(prefix, root, symlinks=True)
+    return archive_of(root)
+
+
+def make_gpu_bundle(prefix: Path, _version: str, scratch: Path) -> Path:
+    """The tarball's files and the hardware suite, laid out as they are in a checkout."""
+    root = scratch / "gpuslice-gpu-tests"
+    shutil.copytree(prefix, root / "build", symlinks=True)
+    for name in ("tests/gpu", "tests/support"):
+        shutil.copytree(ROOT / name, root / name, ignore=shutil.ignore_patterns("__pycache__"))
+    (root / "run").symlink_to("tests/gpu/run")
+    (root / "README.md").symlink_to("build/share/doc/gpuslice/hardware-suite.md")
+    return archive_of(root)
 
 
 def follow_debian_policy(root: Path) -> None:
@@ -89,13 +106,13 @@ def make_deb(prefix: Path, version: str, scratch: Path) -> Path:
     return archive
 
 
-MAKERS = {"deb": make_deb, "tarball": make_tarball}
+MAKERS = {"deb": make_deb, "tarball": make_tarball, "gpu-bundle": make_gpu_bundle}
 
 
 def make(formats: set[str], build: Path, sysroot: Path, output: Path, scratch: Path) -> None:
     prefix = scratch / "prefix"
     install(build, prefix)
-    if "tarball" in formats:  # A .deb made with it gains too: it installs on older releases.
+    if formats != {"deb"}:  # A .deb made with the others gains too: it installs on older releases.
         relink(prefix, build, sysroot, scratch)
     strip(prefix)
     output.mkdir(parents=True, exist_ok=True)
