@@ -1,10 +1,11 @@
 """gpuslice-load."""
 
-import shutil
 import subprocess
+import sysconfig
+from pathlib import Path
 
 import pytest
-from support import ROOT, GiB, wait_until
+from support import ROOT, GiB, require, wait_until
 
 
 def departed(m):
@@ -56,9 +57,11 @@ def test_a_failure_is_named(machine, option, named):
     assert named in done.stderr
 
 
-@pytest.mark.skipif(not shutil.which("ptxas"), reason="needs the CUDA toolkit's ptxas")
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
-def test_the_kernel_assembles_for_real_gpus(architecture, tmp_path):
-    source, binary = ROOT / "src/load/spin.ptx", tmp_path / "spin.cubin"
-    subprocess.run(["ptxas", "-arch", architecture, source, "-o", binary], check=True)
-    assert b"gpuslice_spin" in binary.read_bytes()
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90", "sm_120"])
+@pytest.mark.parametrize("path", ["src/load/spin.ptx", "tests/gpu/programs/gaps.ptx"])
+def test_the_kernels_assemble_for_real_gpus(path, architecture, tmp_path):
+    ptxas = Path(sysconfig.get_path("purelib"), "nvidia/cuda_nvcc/bin/ptxas")
+    require(ptxas.exists(), "needs deps/test-ptxas.pip")
+    source, binary = ROOT / path, tmp_path / "kernel.cubin"
+    subprocess.run([ptxas, "-arch", architecture, source, "-o", binary], check=True)
+    assert f"gpuslice_{source.stem}".encode() in binary.read_bytes()
