@@ -26,7 +26,8 @@ def dist(tmp_path_factory, sysroot) -> Path:
     with open(shared / "dist.lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (shared / "dist").exists():
-            command = [ROOT / "packaging/package.py", "--output", shared / "dist", "deb", "tarball"]
+            formats = ["deb", "tarball", "gpu-bundle"]
+            command = [ROOT / "packaging/package.py", "--output", shared / "dist", *formats]
             subprocess.run(command, check=True)
     return shared / "dist"
 
@@ -40,7 +41,7 @@ def deb(dist) -> Path:
 @pytest.fixture(scope="session")
 def prefix(dist, tmp_path_factory) -> Path:
     """The tarball, unpacked."""
-    (tarball,) = dist.glob("*.tar.gz")
+    (tarball,) = dist.glob("*-linux-*.tar.gz")
     directory = tmp_path_factory.mktemp("unpacked")
     subprocess.run(["tar", "-xf", tarball, "-C", directory], check=True)
     (path,) = directory.iterdir()

@@ -56,7 +56,7 @@ def test_it_runs_a_job_through_a_link_from_a_path_with_a_space(prefix, tmp_path)
 def test_the_manuals_commands_make_a_system_agent_of_it(dist):
     section = (ROOT / "docs/install.md").read_text().split("## The tarball")[1].split("\n## ")[0]
     unpack, set_up = re.findall(r"(?s)```sh\n(.*?)```", section)
-    (tarball,) = dist.glob("*.tar.gz")
+    (tarball,) = dist.glob("*-linux-*.tar.gz")
     with Sandbox(systemd=True) as box:
         box.add(tarball)
         unpack = re.sub(r"gpuslice-[\d.]+-linux-x86_64", tarball.name[: -len(".tar.gz")], unpack)
