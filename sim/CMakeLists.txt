@@ -34,10 +34,13 @@ function(add_driver_library target file exports)
 endfunction()
 
 add_library(sim_cuda_objects OBJECT
-  cuda/array.cc cuda/capture.cc cuda/context.cc cuda/engine.cc cuda/event.cc
-  cuda/executable_graph.cc cuda/graph.cc cuda/heap.cc cuda/kernel.cc cuda/lookup.cc cuda/memory.cc
-  cuda/pool.cc cuda/process.cc cuda/stream.cc cuda/virtual_memory.cc)
-add_driver_library(sim_cuda libcuda.so.1 cuda/exports.map $<TARGET_OBJECTS:sim_cuda_objects>)
+  cuda/array.cc cuda/capture.cc cuda/contents.cc cuda/context.cc cuda/device.cc cuda/engine.cc
+  cuda/event.cc cuda/executable_graph.cc cuda/function.cc cuda/graph.cc cuda/heap.cc
+  cuda/host_memory.cc cuda/kernel.cc cuda/lookup.cc cuda/memory.cc cuda/module.cc cuda/pointer.cc
+  cuda/pool.cc cuda/process.cc cuda/stream.cc cuda/transfer.cc
+  cuda/virtual_memory.cc)
+add_driver_library(sim_cuda libcuda.so.1 cuda/exports.map
+  $<TARGET_OBJECTS:sim_cuda_objects> cuda/unsimulated.cc)
 add_driver_library(sim_old_cuda old/libcuda.so.1 cuda/old_exports.map
   $<TARGET_OBJECTS:sim_cuda_objects>)
 add_driver_library(sim_nvml libnvidia-ml.so.1 nvml/exports.map

@@ -26,7 +26,11 @@ namespace sim::cuda {
   X(kNotFound, 500, "ERROR_NOT_FOUND", "named symbol not found") \
   X(kNotReady, 600, "ERROR_NOT_READY", "device not ready") \
   X(kIllegalAddress, 700, "ERROR_ILLEGAL_ADDRESS", "an illegal memory access was encountered") \
+  X(kPeerAccessEnabled, 704, "ERROR_PEER_ACCESS_ALREADY_ENABLED", "peer access is already enabled") \
+  X(kNoPeerAccess, 705, "ERROR_PEER_ACCESS_NOT_ENABLED", "peer access has not been enabled") \
   X(kContextDestroyed, 709, "ERROR_CONTEXT_IS_DESTROYED", "context is destroyed") \
+  X(kAlreadyRegistered, 712, "ERROR_HOST_MEMORY_ALREADY_REGISTERED", "part or all of the requested memory range is already mapped") \
+  X(kNotRegistered, 713, "ERROR_HOST_MEMORY_NOT_REGISTERED", "pointer does not correspond to a registered memory region") \
   X(kNotPermitted, 800, "ERROR_NOT_PERMITTED", "operation not permitted") \
   X(kNotSupported, 801, "ERROR_NOT_SUPPORTED", "operation not supported") \
   X(kMpsConnectionFailed, 805, "ERROR_MPS_CONNECTION_FAILED", "MPS client failed to connect to the MPS control daemon or the MPS server") \
@@ -43,6 +47,7 @@ namespace sim::cuda {
   X(kCaptureImplicit, 906, "ERROR_STREAM_CAPTURE_IMPLICIT", "operation would make the legacy stream depend on a capturing blocking stream") \
   X(kCapturedEvent, 907, "ERROR_CAPTURED_EVENT", "operation not permitted on an event last recorded in a capturing stream") \
   X(kCaptureWrongThread, 908, "ERROR_STREAM_CAPTURE_WRONG_THREAD", "attempt to terminate a thread-local capture sequence from another thread") \
+  X(kUpdateFailed, 910, "ERROR_GRAPH_EXEC_UPDATE_FAILURE", "the graph update was not performed because it included changes which violated constraints specific to instantiated graph update") \
   X(kUnknown, 999, "ERROR_UNKNOWN", "unknown error")
 // clang-format on
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "cuda/device.h"
 #include "cuda/memory.h"
 #include "cuda/stream.h"
 
@@ -102,6 +103,7 @@ void deactivate(Context& context) {
   std::erase_if(process().objects,
                 [&](const auto& entry) { return entry.second->context == &context; });
   free_allocations(context);
+  free_host_memory(context);
   context.live.reset();
   if (context.parent == nullptr) --process().account.gpus[context.gpu].contexts;
 }
@@ -117,7 +119,7 @@ uint64_t memory_for(const std::array<size_t, 7>& limits, int gpu) {
   const auto extra = [&](Limit limit) {
     return limits[limit] - std::min(limits[limit], kDefaultLimits[limit]);
   };
-  const uint64_t threads = uint64_t{2048} * process().sm_count(gpu);
+  const uint64_t threads = uint64_t{kThreadsOnSm} * process().sm_count(gpu);
   return round_up(extra(kStackSize) * threads + extra(kPrintfBuffer) + extra(kMallocHeap), kBlock);
 }
 
@@ -316,6 +318,21 @@ ENTRY(cuCtxSynchronize_v2, 13000, (Context * context)) {
   });
 }
 ENTRY(cuCtxSynchronize, 2000, ()) { return cuCtxSynchronize_v2(nullptr); }
+
+ENTRY(cuCtxEnablePeerAccess, 4000, (Context * peer, unsigned flags)) {
+  return call([&] {
+    Context& context = current_context();
+    require(peer != nullptr && find_context(peer).gpu != context.gpu, kInvalidContext);
+    require(flags == 0);
+    require(context.live->peers.insert(peer->id).second, kPeerAccessEnabled);
+  });
+}
+
+ENTRY(cuCtxDisablePeerAccess, 4000, (Context * peer)) {
+  return call([&] {
+    require(current_context().live->peers.erase(known_context(peer).id) == 1, kNoPeerAccess);
+  });
+}
 
 ENTRY(cuCtxGetLimit, 3010, (size_t * out, unsigned limit)) {
   return report(out, [&] {

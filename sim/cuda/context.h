@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "cuda/process.h"
 
@@ -31,6 +32,7 @@ struct Context {
     std::shared_ptr<BlockHeap> heap, heap32;
     std::vector<std::shared_ptr<Stream>> streams;  // The legacy stream comes first.
     std::map<uint64_t, Stream*> thread_streams;    // By thread_serial().
+    std::set<uint64_t> peers;                      // The IDs of the contexts that it may reach.
   };
   std::unique_ptr<Resources> live;
 };

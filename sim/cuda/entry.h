@@ -34,3 +34,15 @@ struct EntryPoint {
     return symbol##_body arguments;                                    \
   }                                                                    \
   static Result symbol##_body parameters
+
+// A function that uses the default stream, and its _ptds twin. Both return `result`, in which that
+// stream is called `stream`.
+#define DEFAULT_STREAM_ENTRY(symbol, since, parameters, result) \
+  ENTRY(symbol, since, parameters) {                            \
+    const Handle stream = kLegacyStream;                        \
+    return result;                                              \
+  }                                                             \
+  ENTRY(symbol##_ptds, 7000, parameters) {                      \
+    const Handle stream = kPerThreadStream;                     \
+    return result;                                              \
+  }

@@ -8,10 +8,11 @@
 namespace sim::cuda {
 namespace {
 
-constexpr unsigned kDisableTiming = 0x2;
+constexpr unsigned kDisableTiming = 0x2, kInterprocess = 0x4;
+constexpr uint64_t kSharedEventMagic = 0x746e657665;
 
 struct Event : Object {
-  bool timed = true;
+  bool timed = true, shareable = false;
   std::shared_ptr<Mark> mark;  // Of the latest record, unless that was captured.
   std::shared_ptr<Capture> capture;
   std::vector<Node*> captured_tail;
@@ -41,8 +42,22 @@ ENTRY(cuEventCreate, 2000, (Handle * out, unsigned flags)) {
     require(flags < 8);
     const auto event = std::make_shared<Event>();
     event->timed = (flags & kDisableTiming) == 0;
+    event->shareable = (flags & kInterprocess) != 0;
     return publish(event, &context_on_top());
   });
+}
+
+ENTRY(cuIpcGetEventHandle, 4010, (SharedPointer * out, Handle event)) {
+  return report(out, [&] {
+    require(find_event(event).shareable && !find_event(event).timed, kInvalidHandle);
+    return SharedPointer{kSharedEventMagic, process().id()};
+  });
+}
+
+// The two events are not joined: to the process that opens one, it is always complete.
+ENTRY(cuIpcOpenEventHandle, 4010, (Handle * out, SharedPointer shared)) {
+  if (shared.magic != kSharedEventMagic) return kInvalidValue;
+  return cuEventCreate(out, kDisableTiming | kInterprocess);
 }
 
 ENTRY(cuEventDestroy_v2, 4000, (Handle event)) {

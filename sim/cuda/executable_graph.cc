@@ -26,19 +26,44 @@ const std::shared_ptr<GraphMemory>& graph_memory(int gpu) {
   return all[gpu];
 }
 
+std::vector<Node::Kind> kinds_in(const Graph& graph) {
+  std::vector<Node::Kind> kinds;
+  for (const Node& node : graph.nodes) kinds.push_back(node.kind);
+  return kinds;
+}
+
+// Unless a node has to wait, the kernels become one run, as long as the longest path. What the
+// nodes do to memory comes ahead of it, in their order.
+std::vector<Work> steps_of(const Graph& graph) {
+  std::vector<Work> in_turn, effects;
+  Nanos length = 0;
+  bool waits = false;
+  for (const Node& node : graph.nodes) {
+    in_turn.push_back(node.work);
+    length = std::max(length, node.finish);
+    if (const auto* run = std::get_if<work::Run>(&node.work)) {
+      // An unknown kernel makes all that came before it forgotten, so two in a row are as one.
+      const bool repeats = !effects.empty() && std::holds_alternative<work::Run>(effects.back());
+      if (run->unknown && !repeats) effects.emplace_back(work::Run{.unknown = true});
+    } else if (std::holds_alternative<work::Access>(node.work)) {
+      effects.push_back(node.work);
+    } else {
+      waits = true;
+    }
+  }
+  effects.emplace_back(work::Run{length});
+  return waits ? in_turn : effects;
+}
+
 struct Executable : Object {
   Executable(const Graph& graph, uint64_t flags, int gpu)
       : auto_free((flags & kAutoFreeOnLaunch) != 0),
-        charge(gpu, process().machine.get(Knob::graph_exec_memory, gpu)) {
-    Nanos length = 0;
-    bool only_runs = true;
+        charge(gpu, process().machine.get(Knob::graph_exec_memory, gpu)),
+        kinds(kinds_in(graph)),
+        steps(steps_of(graph)) {
     for (const Node& node : graph.nodes) {
       if (node.kind == Node::kAllocate || node.kind == Node::kFree) memory_nodes.push_back(node);
-      steps.push_back(node.work);
-      length = std::max(length, node.finish);
-      only_runs &= std::holds_alternative<work::Run>(node.work);
     }
-    if (only_runs) steps = {work::Run{length}};
   }
 
   // Reserves the most that a launch needs at any one time.
@@ -82,6 +107,7 @@ struct Executable : Object {
 
   bool auto_free;
   Charge charge;
+  std::vector<Node::Kind> kinds;
   std::vector<Work> steps;
   std::vector<Node> memory_nodes;
 };
@@ -90,6 +116,11 @@ struct InstantiateParameters {
   uint64_t flags;
   Handle upload_stream, error_node;
   int result;
+};
+
+struct UpdateOutcome {
+  int result;
+  Handle error_node, error_from_node;
 };
 
 }  // namespace
@@ -123,6 +154,20 @@ ENTRY(cuGraphInstantiateWithParams_ptsz, 12000,
   return cuGraphInstantiateWithParams(out, graph, parameters);
 }
 
+// Two graphs are taken to have one shape if their nodes are of the same kinds, in the same order.
+ENTRY(cuGraphExecUpdate_v2, 12000, (Handle handle, Handle source, UpdateOutcome* out)) {
+  return call([&] {
+    enum Outcome : uint8_t { kUpdated = 0, kTopologyChanged = 2, kUnsupportedNode = 6 };
+    auto& executable = find<Executable>(handle, kInvalidValue);
+    const auto& graph = find<Graph>(source, kInvalidValue);
+    at(out) = {kinds_in(graph) != executable.kinds ? kTopologyChanged
+               : executable.memory_nodes.empty()   ? kUpdated
+                                                   : kUnsupportedNode};
+    require(out->result == kUpdated, kUpdateFailed);
+    executable.steps = steps_of(graph);
+  });
+}
+
 ENTRY(cuGraphExecDestroy, 10000, (Handle executable)) {
   return destroy<Executable>(executable, kInvalidValue);
 }
@@ -143,7 +188,8 @@ STREAM_ENTRY(cuGraphLaunch, 10000, 10000, (Handle handle, Handle stream), (handl
     if (capturing_graph(*target) != nullptr) invalidate(*target->capture, kCaptureUnsupported);
     executable->allocate_and_free();
     count_launch(target->gpu);
-    for (const Work& step : executable->steps) submit(*target, step);
+    // A copy, since a full stream lets other threads in, which might update the graph.
+    for (const Work& step : std::vector(executable->steps)) submit(*target, step);
   });
 }
 

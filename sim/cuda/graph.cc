@@ -97,6 +97,10 @@ Result add_node(Node** out, Handle handle, Node* const* after, size_t count,
 }  // namespace
 
 Node work_node(const Work& work) {
+  if (const auto* access = std::get_if<work::Access>(&work)) {
+    return {static_cast<Node::Kind>(access->node_kind), work};
+  }
+  if (std::holds_alternative<work::Poll>(work)) return {Node::kValue, work};
   return {std::holds_alternative<work::Host>(work) ? Node::kHost : Node::kKernel, work};
 }
 

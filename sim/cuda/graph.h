@@ -5,7 +5,16 @@
 namespace sim::cuda {
 
 struct Node {
-  enum Kind : uint8_t { kKernel = 0, kHost = 3, kEmpty = 5, kAllocate = 10, kFree = 11 };
+  enum Kind : uint8_t {
+    kKernel = 0,
+    kCopy = 1,
+    kFill = 2,
+    kHost = 3,
+    kEmpty = 5,
+    kAllocate = 10,
+    kFree = 11,
+    kValue = 12
+  };
 
   Kind kind = kEmpty;
   Work work;

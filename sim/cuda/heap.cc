@@ -54,9 +54,8 @@ Address AddressSpace::reserve(uint64_t size) {
   return std::exchange(next_, next_ + size);
 }
 
-// A part of the address space that Linux leaves alone.
 AddressSpace& address_space() {
-  static auto& space = *new AddressSpace(0x2000'0000'0000, 0x5000'0000'0000);
+  static auto& space = *new AddressSpace(kFirstDeviceAddress, kEndOfDeviceAddresses);
   return space;
 }
 

@@ -1,4 +1,4 @@
-// Modules, libraries, and the ways to launch what is in them.
+// The ways to launch a kernel.
 #include "cuda/kernel.h"
 
 #include <algorithm>
@@ -6,103 +6,11 @@
 
 #include "cuda/capture.h"
 #include "cuda/cost.h"
-#include "cuda/memory.h"
+#include "cuda/device.h"
+#include "cuda/module.h"
 
 namespace sim::cuda {
 namespace {
-
-enum class Behaviour : uint8_t { kUnknown, kSpin, kMeet, kFault };
-
-Behaviour behaviour_of(std::string_view name) {
-  if (name == "gpuslice_spin") return Behaviour::kSpin;
-  if (name == "sim_meet") return Behaviour::kMeet;
-  return name == "sim_fault" ? Behaviour::kFault : Behaviour::kUnknown;
-}
-
-struct Function : Object {
-  Function(Behaviour what, int gpu) : behaviour(what), local_memory(gpu) {}
-
-  Behaviour behaviour;
-  Charge local_memory;
-  bool launched = false;
-  // Set ahead of the launch calls from before CUDA 4.
-  Dimensions block{1, 1, 1};
-  std::array<char, 64> arguments{};
-};
-
-// The handles that go with a module or library, by name.
-struct Code : Object {
-  explicit Code(std::string image) : ptx(std::move(image)) {}
-
-  template <typename Make>
-  Handle entry(const std::string& name, Make make) {
-    require(ptx.empty() || ptx.find(".entry " + name + "(") != std::string::npos, kNotFound);
-    if (!entries.contains(name)) entries[name] = make();
-    return entries[name];
-  }
-  void drop_entries() const {
-    for (const auto& [name, handle] : entries) process().objects.erase(handle);
-  }
-
-  std::string ptx;  // Empty for a binary, which is taken to hold any name.
-  std::map<std::string, Handle> entries;
-};
-
-struct Module : Code {
-  Module(std::string image, int gpu)
-      : Code(std::move(image)), charge(gpu, process().machine.get(Knob::module_memory, gpu)) {}
-
-  Handle function(const std::string& name) {
-    return entry(name, [&] {
-      return publish(std::make_shared<Function>(behaviour_of(name), charge.gpu()), context);
-    });
-  }
-
-  Charge charge;
-};
-
-// Belongs to no context, and is loaded into each as it is first needed there.
-struct Library : Code {
-  using Code::Code;
-
-  Module& module_in(Context& target) {
-    auto module = modules[target.id].lock();
-    if (!module) {
-      modules[target.id] = module = std::make_shared<Module>(ptx, target.gpu);
-      publish(module, &target);
-    }
-    return *module;
-  }
-
-  std::map<uint64_t, std::weak_ptr<Module>> modules;  // By the context's ID.
-};
-
-struct Kernel : Object {
-  Kernel(Library& in, std::string called) : library(in), name(std::move(called)) {}
-
-  Library& library;
-  std::string name;
-};
-
-std::string ptx_in(const char* image) {
-  return std::strstr(&at(image), ".entry") != nullptr ? image : "";
-}
-
-// A file is taken to be a binary.
-const char* image_in_file(const char* path) {
-  return path != nullptr && access(path, R_OK) == 0 ? "" : nullptr;
-}
-
-void unload(const Module& module) {
-  module.drop_entries();
-  process().objects.erase(&module);
-}
-
-Function& find_function(Handle handle, Context& context) {
-  if (auto* function = try_find<Function>(handle)) return *function;
-  const auto& kernel = find<Kernel>(handle);
-  return find<Function>(kernel.library.module_in(context).function(kernel.name));
-}
 
 // Every parameter of the known kernels has 64 bits.
 uint64_t parameter(const KernelLaunch& launch, size_t index) {
@@ -123,8 +31,7 @@ uint64_t volume(const Dimensions& size) { return uint64_t{size.x} * size.y * siz
 
 // Blocks that do not fit on the multiprocessors wait for those that do.
 uint64_t waves(const LaunchShape& shape, int gpu) {
-  const uint64_t resident =
-      process().sm_count(gpu) * std::min<uint64_t>(32, 2048 / volume(shape.block));
+  const uint64_t resident = process().sm_count(gpu) * resident_blocks(volume(shape.block));
   return round_up(volume(shape.grid), resident) / resident;
 }
 
@@ -162,18 +69,20 @@ struct DeviceLaunch {
 Work prepare_kernel(Context& context, const KernelLaunch& launch) {
   Function& function = find_function(launch.function, context);
   require(function.context == &context, kInvalidHandle);
-  require(volume(launch.shape.grid) > 0 && volume(launch.shape.block) - 1 < 1024);
+  require(volume(launch.shape.grid) > 0 && volume(launch.shape.block) - 1 < kThreadsInBlock);
   const Machine& machine = process().machine;
   if (!function.launched) {
     function.local_memory.resize(machine.get(Knob::launch_memory, context.gpu));
   }
   function.launched = true;
   switch (function.behaviour) {
-    case Behaviour::kSpin: {
+    case Behaviour::kSpin:
+    case Behaviour::kCompute: {
       constexpr uint64_t kLongest = uint64_t{1} << 48;
       const uint64_t count = waves(launch.shape, context.gpu);
       return work::Run{
-          static_cast<Nanos>(std::min(parameter(launch, 0), kLongest / count) * count)};
+          .length = static_cast<Nanos>(std::min(parameter(launch, 0), kLongest / count) * count),
+          .unknown = function.behaviour == Behaviour::kCompute};
     }
     case Behaviour::kMeet:
       return work::Meet{static_cast<uint8_t>(parameter(launch, 0)),
@@ -181,78 +90,13 @@ Work prepare_kernel(Context& context, const KernelLaunch& launch) {
     case Behaviour::kFault:
       return work::Fault{};
     default:
-      return work::Run{machine.get(Knob::kernel_time, context.gpu)};
+      return work::Run{.length = machine.get(Knob::kernel_time, context.gpu), .unknown = true};
   }
 }
 
 void count_launch(int gpu) {
   std::atomic<uint64_t>& launches = process().account.gpus[gpu].launches;
   launches.store(launches.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
-}
-
-ENTRY(cuModuleLoadData, 2000, (Handle * out, const char* image)) {
-  return report(out, [&] {
-    Context& context = current_context();
-    return publish(std::make_shared<Module>(ptx_in(image), context.gpu), &context);
-  });
-}
-ENTRY(cuModuleLoadDataEx, 2010, (Handle * out, const char* image, unsigned, void*, void**)) {
-  return cuModuleLoadData(out, image);
-}
-ENTRY(cuModuleLoadFatBinary, 2000, (Handle * out, const char* image)) {
-  return cuModuleLoadData(out, image);
-}
-
-ENTRY(cuModuleLoad, 2000, (Handle * out, const char* path)) {
-  const char* image = image_in_file(path);
-  return image != nullptr ? cuModuleLoadData(out, image) : kFileNotFound;
-}
-
-ENTRY(cuModuleUnload, 2000, (Handle module)) {
-  return call([&] { unload(find<Module>(module)); });
-}
-
-ENTRY(cuModuleGetFunction, 2000, (Handle * out, Handle module, const char* name)) {
-  return report(out, [&] { return find<Module>(module).function(&at(name)); });
-}
-
-ENTRY(cuLibraryLoadData, 12000,
-      (Handle * out, const char* image, void*, void**, unsigned, void*, void**, unsigned)) {
-  return report(out, [&] { return publish(std::make_shared<Library>(ptx_in(image)), nullptr); });
-}
-
-ENTRY(cuLibraryLoadFromFile, 12000,
-      (Handle * out, const char* path, void*, void**, unsigned, void*, void**, unsigned)) {
-  const char* image = image_in_file(path);
-  if (image == nullptr) return kFileNotFound;
-  return cuLibraryLoadData(out, image, nullptr, nullptr, 0, nullptr, nullptr, 0);
-}
-
-ENTRY(cuLibraryUnload, 12000, (Handle handle)) {
-  return call([&] {
-    const auto& library = find<Library>(handle);
-    for (const auto& [context, weak] : library.modules) {
-      if (const auto module = weak.lock()) unload(*module);
-    }
-    library.drop_entries();
-    process().objects.erase(handle);
-  });
-}
-
-ENTRY(cuLibraryGetModule, 12000, (Handle * out, Handle library)) {
-  return report(out, [&] { return &find<Library>(library).module_in(current_context()); });
-}
-
-ENTRY(cuLibraryGetKernel, 12000, (Handle * out, Handle handle, const char* name)) {
-  return report(out, [&] {
-    auto& library = find<Library>(handle);
-    return library.entry(&at(name),
-                         [&] { return publish(std::make_shared<Kernel>(library, name), nullptr); });
-  });
-}
-
-ENTRY(cuKernelGetFunction, 12000, (Handle * out, Handle kernel)) {
-  return report(out, [&] { return &find_function(kernel, current_context()); });
 }
 
 STREAM_ENTRY(cuLaunchKernel, 4000, 7000,

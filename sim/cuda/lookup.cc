@@ -1,4 +1,5 @@
 // The calls that work before cuInit.
+#include <cstring>
 #include <span>
 #include <string_view>
 
@@ -20,14 +21,18 @@ int driver_version() {
 }
 
 bool driver_has(const EntryPoint& entry) {
-  // Driver 595 gives this to callers of 13010, although driver 590 does not have it.
-  const bool backdated = std::string_view(entry.symbol).starts_with("cuLaunchHostFunc_v2");
-  return (backdated ? 13020 : entry.since) <= driver_version();
+  // Driver 595 gives these to callers of 13010, although driver 590 does not have them. It treats
+  // the last in the same way, which driver 575 lacks.
+  const std::string_view symbol = entry.symbol;
+  const bool of_595 =
+      symbol.starts_with("cuLaunchHostFunc_v2") || symbol.find("ToCig") != symbol.npos;
+  return (of_595 ? 13020 : symbol == "cuGreenCtxGetId" ? 13000 : entry.since) <= driver_version();
 }
 
 struct Variant {
   explicit Variant(std::string_view symbol)
-      : name(symbol.substr(0, symbol.find('_'))), per_thread(symbol.ends_with("_ptsz")) {}
+      : name(symbol.substr(0, symbol.find('_'))),
+        per_thread(symbol.ends_with("_ptsz") || symbol.ends_with("_ptds")) {}
 
   std::string_view name;
   bool per_thread;
@@ -39,6 +44,7 @@ Outcome look_up(std::string_view name, int version, bool per_thread, const void*
   const EntryPoint* newest[2] = {};
   bool exists[2] = {};
   for (const EntryPoint& entry : std::span(+kFirstEntry, +kEndOfEntries)) {
+    if (std::strncmp(entry.symbol, name.data(), name.size()) != 0) continue;
     const Variant variant(entry.symbol);
     if (variant.name != name || !driver_has(entry)) continue;
     exists[variant.per_thread] = true;
@@ -78,7 +84,7 @@ ENTRY(cuDriverGetVersion, 2020, (int* out)) {
   return kSuccess;
 }
 
-// The tables are NVIDIA's secret, which is why the CUDA runtime cannot run here.
+// The tables are NVIDIA's secret, which is why NVIDIA's own CUDA runtime cannot run here.
 ENTRY(cuGetExportTable, 3000, (const void** /*table*/, const void* /*id*/)) {
   return kNotSupported;
 }

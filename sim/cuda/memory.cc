@@ -1,9 +1,8 @@
-// Plain, pitched, managed and host memory, and the old way to share it between processes.
+// Plain, pitched and managed memory, and the old way to share it between processes.
 #include "cuda/memory.h"
 
-#include <cstdlib>
-
 #include "cuda/capture.h"
+#include "cuda/pointer.h"
 #include "cuda/stream.h"
 
 namespace sim::cuda {
@@ -11,7 +10,7 @@ namespace {
 
 constexpr uint64_t kSharedPointerMagic = 0x7265746e696f70;
 
-auto& allocations = immortal<std::unordered_map<Address, Allocation>>();
+auto& allocations = immortal<std::map<Address, Allocation>>();
 
 struct PendingFree {
   Address address;
@@ -32,11 +31,7 @@ void finish_frees_if(Predicate is_due) {
   }
 }
 
-struct HostMemory : Object {
-  std::unique_ptr<void, decltype(&std::free)> bytes{nullptr, std::free};
-};
-
-struct ImportedHeap : Heap {
+struct UnchargedHeap : Heap {
   void release(Address address, uint64_t size) override { address_space().release(address, size); }
 };
 
@@ -77,19 +72,6 @@ Result allocate_pitched(Pointer* out, Size* pitch, uint64_t width, uint64_t heig
   });
 }
 
-std::pair<const Address, Allocation>& containing(Address address, Result otherwise) {
-  if (const auto exact = allocations.find(address); exact != allocations.end()) return *exact;
-  for (auto& entry : allocations) {
-    if (address - entry.first < entry.second.size) return entry;
-  }
-  fail(otherwise);
-}
-
-template <typename Size>
-void store_if_wanted(Size* out, uint64_t value) {
-  if (out != nullptr) *out = sizeof(Size) == 4 ? narrow(value) : value;
-}
-
 template <typename Size>
 Result report_memory(Size* free, Size* total) {
   return call([&] {
@@ -99,19 +81,24 @@ Result report_memory(Size* free, Size* total) {
   });
 }
 
-template <typename Size>
-Result report_range(Size* base, Size* size, Address address) {
-  return call([&] {
-    const auto& [start, allocation] = containing(address, kNotFound);
-    store_if_wanted(base, start);
-    store_if_wanted(size, allocation.size);
-  });
-}
-
 }  // namespace
 
 void add_allocation(Address address, Allocation allocation) {
   allocations.emplace(address, std::move(allocation));
+}
+
+Address add_uncharged(Allocation::Kind kind, int gpu, uint64_t size, Context* context) {
+  const Address address = address_space().reserve(size);
+  add_allocation(address, {kind, gpu, size, std::make_shared<UnchargedHeap>(), context});
+  return address;
+}
+
+std::optional<Region> allocation_at(Address address) {
+  const auto found = covering(allocations, address);
+  if (found == allocations.end()) return std::nullopt;
+  const auto& [start, allocation] = *found;
+  return Region{start, allocation.size, allocation.gpu, allocation.context,
+                allocation.kind == Allocation::kManaged};
 }
 
 Allocation* find_allocation(Address address) {
@@ -158,10 +145,7 @@ SharedPointer export_pointer(const Allocation& allocation) {
 Address import_pointer(const SharedPointer& shared, Allocation::Kind kind, Context* context) {
   require(shared.magic == kSharedPointerMagic);
   require(Machine::settle() && process().machine.alive(shared.account), kInvalidHandle);
-  const Address address = address_space().reserve(shared.size);
-  add_allocation(address, {kind, static_cast<int>(shared.gpu), shared.size,
-                           std::make_shared<ImportedHeap>(), context});
-  return address;
+  return add_uncharged(kind, static_cast<int>(shared.gpu), shared.size, context);
 }
 
 ENTRY(cuMemAlloc_v2, 3020, (Address * out, size_t size)) {
@@ -195,7 +179,7 @@ ENTRY(cuMemFree_v2, 3020, (Address address)) {
     if (address == 0) return;
     forbid_during_capture();
     const Allocation& allocation = at(find_allocation(address));
-    require(allocation.kind != Allocation::kOpened);
+    require(allocation.kind != Allocation::kOpened && allocation.kind != Allocation::kGlobal);
     if (allocation.context != nullptr) finish_work(*allocation.context);
     free_allocation(address);
   });
@@ -205,60 +189,11 @@ ENTRY(cuMemFree, 2000, (unsigned address)) { return cuMemFree_v2(address); }
 ENTRY(cuMemGetInfo_v2, 3020, (size_t * free, size_t* total)) { return report_memory(free, total); }
 ENTRY(cuMemGetInfo, 2000, (unsigned* free, unsigned* total)) { return report_memory(free, total); }
 
-ENTRY(cuMemGetAddressRange_v2, 3020, (Address * base, size_t* size, Address address)) {
-  return report_range(base, size, address);
-}
-ENTRY(cuMemGetAddressRange, 2000, (unsigned* base, unsigned* size, unsigned address)) {
-  return report_range(base, size, address);
-}
-
-ENTRY(cuPointerGetAttribute, 4000, (void* out, int which, Address address)) {
-  return call([&] {
-    const auto& [start, allocation] = containing(address, kInvalidValue);
-    const auto store = [&]<typename T>(T value) { at(static_cast<T*>(out)) = value; };
-    switch (which) {
-      case 1:
-        return store(allocation.context);
-      case 2:
-        return store(allocation.gpu ? 2 : 1);  // Device or host memory.
-      case 3:
-        return store(address);
-      case 8:
-        return store(int{allocation.kind == Allocation::kManaged});
-      case 9:
-        return store(allocation.gpu ? process().ordinal(*allocation.gpu) : -1);
-      case 11:
-        return store(start);
-      case 12:
-        return store(allocation.size);
-      default:
-        fail(kInvalidValue);
-    }
-  });
-}
-
-ENTRY(cuMemHostAlloc, 2020, (void** out, size_t size, unsigned /*flags*/)) {
-  return report(out, [&] {
-    const auto memory = std::make_shared<HostMemory>();
-    memory->context = &current_context();
-    forbid_during_capture();
-    memory->bytes.reset(
-        size <= kLargestAllocation ? std::aligned_alloc(4096, round_up(size + 1, 4096)) : nullptr);
-    require(memory->bytes != nullptr, kOutOfMemory);
-    process().objects[memory->bytes.get()] = memory;
-    return memory->bytes.get();
-  });
-}
-ENTRY(cuMemAllocHost_v2, 3020, (void** out, size_t size)) { return cuMemHostAlloc(out, size, 0); }
-ENTRY(cuMemAllocHost, 2000, (void** out, unsigned size)) { return cuMemHostAlloc(out, size, 0); }
-
-ENTRY(cuMemFreeHost, 2000, (void* memory)) { return destroy<HostMemory>(memory, kInvalidValue); }
-
 ENTRY(cuIpcGetMemHandle, 4010, (SharedPointer * out, Address address)) {
   return report(out, [&] {
-    const Allocation& allocation = containing(address, kInvalidValue).second;
-    require(allocation.kind == Allocation::kPlain);
-    return export_pointer(allocation);
+    const auto found = covering(allocations, address);
+    require(found != allocations.end() && found->second.kind == Allocation::kPlain);
+    return export_pointer(found->second);
   });
 }
 

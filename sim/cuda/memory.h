@@ -1,4 +1,4 @@
-// Device memory has addresses and a cost, but no contents.
+// Device memory has addresses and a cost. contents.h has the little that is kept of its bytes.
 #pragma once
 
 #include <map>
@@ -13,8 +13,19 @@ constexpr uint64_t kBlock = 2 * kMiB;       // The GPU's page.
 constexpr uint64_t kPoolChunk = 32 * kMiB;  // What pools and graph memory grow by.
 constexpr uint64_t kLargestAllocation = uint64_t{1} << 42;
 
+// A part of the address space that Linux leaves alone.
+constexpr Address kFirstDeviceAddress = 0x2000'0000'0000, kEndOfDeviceAddresses = 0x5000'0000'0000;
+constexpr bool is_device_address(Address address) {
+  return address >= kFirstDeviceAddress && address < kEndOfDeviceAddresses;
+}
+
 // For the calls from before CUDA 3.2.
 inline unsigned narrow(uint64_t bytes) { return bytes < UINT32_MAX ? bytes : UINT32_MAX; }
+
+template <typename Size>
+void store_if_wanted(Size* out, uint64_t value) {
+  if (out != nullptr) *out = sizeof(Size) == 4 ? narrow(value) : value;
+}
 
 // Free addresses, handed out by best fit.
 class FreeRanges {
@@ -71,9 +82,9 @@ class BlockHeap : public Heap {
 };
 const std::shared_ptr<BlockHeap>& heap_of(Context& context);
 
-// What cuMemFree can free.
+// cuMemFree can free the first three kinds.
 struct Allocation {
-  enum Kind : uint8_t { kPlain, kManaged, kStreamOrdered, kOpened };
+  enum Kind : uint8_t { kPlain, kManaged, kStreamOrdered, kOpened, kGlobal };
 
   Kind kind;
   std::optional<int> gpu;
@@ -83,12 +94,15 @@ struct Allocation {
 };
 
 void add_allocation(Address address, Allocation allocation);
+// Gives an address to memory that something else has paid for.
+Address add_uncharged(Allocation::Kind kind, int gpu, uint64_t size, Context* context);
 Allocation* find_allocation(Address address);
 void free_allocation(Address address);
 // A context's memory that is freed on a busy stream stays until a synchronise finds the free done.
 void free_in_order(Address address, Stream& stream);
 void finish_frees();
 void free_allocations(const Context& context);
+void free_host_memory(const Context& context);
 
 SharedPointer export_pointer(const Allocation& allocation);
 // Gives another process's allocation an address here, at no cost.

@@ -193,6 +193,14 @@ ENTRY(cuMemPoolDestroy, 11020, (Handle pool)) {
   });
 }
 
+// No kernel runs, so access is never checked.
+ENTRY(cuMemPoolSetAccess, 11020, (Handle pool, const void* access, size_t count)) {
+  return call([&] {
+    find_pool(pool);
+    require(access != nullptr || count == 0);
+  });
+}
+
 ENTRY(cuMemPoolTrimTo, 11020, (Handle pool, size_t keep)) {
   return call([&] { find_pool(pool).trim(keep); });
 }

@@ -1,11 +1,9 @@
-// cuInit, which attaches to MPS if it can, and the devices that it leaves visible.
+// cuInit, which attaches to MPS if it can, and settles which devices are visible.
 #include "cuda/process.h"
 
 #include <pthread.h>
-#include <strings.h>
 
 #include <algorithm>
-#include <cstdio>
 
 #include "cuda/cost.h"
 #include "cuda/memory.h"
@@ -81,71 +79,6 @@ Process* start() {
   return self.release();
 }
 
-int attribute(int which, int gpu) {
-  const Process& self = process();
-  switch (which) {
-    case 1:
-    case 2:
-    case 3:
-      return 1024;  // Threads in a block, and along its x and y.
-    case 4:
-      return 64;
-    case 5:
-      return INT32_MAX;  // Blocks along a grid's x, then y and z.
-    case 6:
-    case 7:
-      return 65535;
-    case 8:
-      return 48 << 10;  // Shared memory in a block.
-    case 10:
-      return 32;  // Threads in a warp.
-    case 13:
-      return 1'410'000;  // The clock, in kHz.
-    case 14:
-      return 512;  // Texture alignment.
-    case 16:
-      return self.sm_count(gpu);
-    case 20:
-      return static_cast<int>(self.machine.get(Knob::compute_mode, gpu));
-    case 33:
-      return static_cast<int>(Machine::pci_bus(gpu));
-    case 39:
-      return 2048;  // Threads on a multiprocessor.
-    case 75:
-      return static_cast<int>(self.machine.get(Knob::capability, gpu) / 10);
-    case 76:
-      return static_cast<int>(self.machine.get(Knob::capability, gpu) % 10);
-    case 106:
-      return 32;  // Blocks on a multiprocessor.
-    // Concurrent kernels, unified addresses, managed memory, preemption, cooperative launches,
-    // virtual memory and its export.
-    case 31:
-    case 41:
-    case 83:
-    case 90:
-    case 95:
-    case 96:
-    case 102:
-    case 103:
-      return 1;
-    case 115:
-      return self.machine.get(Knob::driver_version) >= 11020;  // Memory pools.
-    case 133:
-      require(self.machine.choice(Knob::mps_attribute, gpu) == "present");
-      return self.account.parent != 0;
-    default:
-      require(which > 0 && which < 150);
-      return 0;
-  }
-}
-
-Result report_text(char* out, int size, int ordinal, std::string (*text)(int gpu)) {
-  return call([&] {
-    require(out != nullptr && size > 0);
-    std::snprintf(out, size, "%s", text(process().gpu(ordinal)).c_str());
-  });
-}
-
 }  // namespace
 
 void fail(Result result) { throw Failure{result}; }
@@ -210,57 +143,6 @@ ENTRY(cuInit, 2000, (unsigned flags)) {
   } catch (const Failure& failure) {
     return failure.result;
   }
-}
-
-ENTRY(cuDeviceGetCount, 2000, (int* out)) {
-  return report(out, [] { return process().gpus.size(); });
-}
-
-ENTRY(cuDeviceGet, 2000, (int* out, int ordinal)) {
-  return report(out, [&] { return process().ordinal(process().gpu(ordinal)); });
-}
-
-ENTRY(cuDeviceGetName, 2000, (char* out, int size, int ordinal)) {
-  return report_text(out, size, ordinal, [](int) { return std::string(kGpuName); });
-}
-
-ENTRY(cuDeviceGetPCIBusId, 4010, (char* out, int size, int ordinal)) {
-  return report_text(out, size, ordinal, [](int gpu) { return Machine::pci_bus_id(gpu, 4); });
-}
-
-ENTRY(cuDeviceGetByPCIBusId, 4010, (int* out, const char* id)) {
-  return report(out, [&] {
-    for (const int gpu : process().gpus) {
-      for (const int digits : {4, 8}) {
-        if (strcasecmp(&at(id), Machine::pci_bus_id(gpu, digits).c_str()) == 0) {
-          return process().ordinal(gpu);
-        }
-      }
-    }
-    fail(kInvalidDevice);
-  });
-}
-
-using Uuid = std::array<uint8_t, 16>;
-
-ENTRY(cuDeviceGetUuid, 9020, (Uuid * out, int ordinal)) {
-  return report(out, [&] { return process().machine.uuid_bytes(process().gpu(ordinal)); });
-}
-
-ENTRY(cuDeviceGetUuid_v2, 11040, (Uuid * out, int ordinal)) {
-  return cuDeviceGetUuid(out, ordinal);
-}
-
-ENTRY(cuDeviceTotalMem_v2, 3020, (size_t * out, int ordinal)) {
-  return report(out, [&] { return process().machine.usable(process().gpu(ordinal)); });
-}
-
-ENTRY(cuDeviceTotalMem, 2000, (unsigned* out, int ordinal)) {
-  return report(out, [&] { return narrow(process().machine.usable(process().gpu(ordinal))); });
-}
-
-ENTRY(cuDeviceGetAttribute, 2000, (int* out, int which, int ordinal)) {
-  return report(out, [&] { return attribute(which, process().gpu(ordinal)); });
 }
 
 }  // namespace sim::cuda

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "cuda/capture.h"
+#include "cuda/contents.h"
 #include "cuda/cost.h"
 #include "cuda/memory.h"
 
@@ -16,6 +17,8 @@ namespace {
 constexpr size_t kQueueDepth = 1024;
 constexpr Nanos kLongestSleep = 10 * kMillisecond;  // A neighbour's death brings no wake-up call.
 constexpr Nanos kMeetingStep = 200'000;
+constexpr Nanos kPollingStep = 200'000;
+constexpr int kHighestPriority = -5;
 constexpr uint64_t kPageFaultXid = 31;
 
 void wait_until(int gpu, Position position) {
@@ -29,8 +32,18 @@ void run_to_end(Stream& stream, Nanos length) {
 }
 
 void perform(Stream& stream, const work::Run& run) {
+  if (run.unknown) contents::forget();
   if (run.length > 0) {
     stream.in_flight.push_back(stream.tail = Engine::of(stream.gpu).run(stream.tail, run.length));
+  }
+}
+
+void perform(Stream& /*stream*/, const work::Access& access) { access.apply(); }
+
+void perform(Stream& stream, const work::Poll& poll) {
+  while (!poll.satisfied()) {
+    require_health(stream.gpu);
+    process().changed.wait_for(process().mutex, std::chrono::nanoseconds(kPollingStep));
   }
 }
 
@@ -85,7 +98,8 @@ bool would_block(const Stream& stream, const Work& work) {
     const bool on_same_clock = await->mark->gpu == stream.gpu && await->mark->position;
     return !on_same_clock && !reached(*await->mark);
   }
-  return !std::holds_alternative<work::Run>(work) && !std::holds_alternative<work::Place>(work);
+  return !std::holds_alternative<work::Run>(work) && !std::holds_alternative<work::Place>(work) &&
+         !std::holds_alternative<work::Access>(work);
 }
 
 void feed(const std::shared_ptr<Stream>& stream) {
@@ -209,6 +223,8 @@ void wait_for(const Mark& mark) {
   }
 }
 
+void finish_work(Stream& stream) { wait_for(*mark_end(stream)); }
+
 void finish_work(Context& context) {
   std::vector<std::shared_ptr<Mark>> ends;
   for (const auto& stream : context.live->streams) {
@@ -242,12 +258,20 @@ ENTRY(cuStreamCreateWithPriority, 5050, (Handle * out, unsigned flags, int prior
     require(flags <= 1);
     Stream& stream = add_stream(context_on_top(), false);
     stream.blocking = flags == 0;
-    stream.priority = std::clamp(priority, -5, 0);
+    stream.priority = std::clamp(priority, kHighestPriority, 0);
     return publish(stream.shared_from_this(), stream.context);
   });
 }
 ENTRY(cuStreamCreate, 2000, (Handle * out, unsigned flags)) {
   return cuStreamCreateWithPriority(out, flags, 0);
+}
+
+ENTRY(cuCtxGetStreamPriorityRange, 5050, (int* lowest, int* highest)) {
+  return call([&] {
+    current_context();
+    if (lowest != nullptr) *lowest = 0;
+    if (highest != nullptr) *highest = kHighestPriority;
+  });
 }
 
 // Its work goes on.
@@ -270,7 +294,7 @@ STREAM_ENTRY(cuStreamQuery, 2000, 7000, (Handle stream), (stream)) {
 
 STREAM_ENTRY(cuStreamSynchronize, 2000, 7000, (Handle stream), (stream)) {
   return call([&] {
-    wait_for(*mark_end(observable_stream(stream)));
+    finish_work(observable_stream(stream));
     trim_pools();
   });
 }

@@ -15,6 +15,16 @@ namespace work {
 
 struct Run {
   Nanos length = 0;
+  bool unknown = false;  // The kernel might have written anywhere.
+};
+// Reads or writes memory, in no time.
+struct Access {
+  uint8_t node_kind;  // What it is in a graph.
+  std::function<void()> apply;
+};
+// Holds the stream back until memory has a wanted value.
+struct Poll {
+  std::function<bool()> satisfied;
 };
 // A kernel that spins until `ranks` kernels, in any processes, have started on its channel.
 struct Meet {
@@ -36,7 +46,8 @@ struct Await {
 
 }  // namespace work
 
-using Work = std::variant<work::Run, work::Meet, work::Fault, work::Host, work::Place, work::Await>;
+using Work = std::variant<work::Run, work::Access, work::Poll, work::Meet, work::Fault, work::Host,
+                          work::Place, work::Await>;
 
 struct Capture;
 struct Node;
@@ -66,6 +77,7 @@ void submit(Stream& stream, const Work& work);
 bool reached(const Mark& mark);
 // These let go of the lock while they wait.
 void wait_for(const Mark& mark);
+void finish_work(Stream& stream);
 void finish_work(Context& context);
 void synchronize(Context& context);
 void close_streams(Context& context);

@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include "cuda/memory.h"
+#include "cuda/pointer.h"
 
 namespace sim::cuda {
 namespace {
@@ -45,21 +46,6 @@ struct Reservation {
 auto& reservations = immortal<std::map<Address, Reservation>>();
 auto& mappings = immortal<std::map<Address, Mapping>>();
 
-// The entry that covers the address, or else the end.
-template <typename Ranges>
-auto covering(Ranges& ranges, Address address) {
-  auto next = ranges.upper_bound(address);
-  if (next == ranges.begin()) return ranges.end();
-  --next;
-  return address - next->first < next->second.size ? next : ranges.end();
-}
-
-bool any_mapped(Address start, uint64_t size) {
-  const auto next = mappings.lower_bound(start);
-  return covering(mappings, start) != mappings.end() ||
-         (next != mappings.end() && next->first - start < size);
-}
-
 // The end of a run of whole mappings that fills the range exactly.
 auto end_of_run(Address start, uint64_t size) {
   auto next = mappings.find(start);
@@ -90,6 +76,12 @@ void move_to_own_account(Physical& memory) {
 }
 
 }  // namespace
+
+std::optional<Region> mapping_at(Address address) {
+  const auto found = covering(mappings, address);
+  if (found == mappings.end()) return std::nullopt;
+  return Region{found->first, found->second.size, found->second.memory->gpu};
+}
 
 ENTRY(cuMemGetAllocationGranularity, 10020,
       (size_t * out, const AllocationProperties* properties, int /*option*/)) {
@@ -143,7 +135,8 @@ ENTRY(cuMemAddressReserve, 10020,
 ENTRY(cuMemAddressFree, 10020, (Address start, size_t size)) {
   return call([&] {
     const auto found = reservations.find(start);
-    require(found != reservations.end() && found->second.size == size && !any_mapped(start, size));
+    require(found != reservations.end() && found->second.size == size &&
+            !overlaps(mappings, start, size));
     address_space().release(found->second.padded_start, found->second.padded_size);
     reservations.erase(found);
   });
@@ -158,7 +151,7 @@ ENTRY(cuMemMap, 10020, (Address start, size_t size, size_t offset, Handle handle
     const auto reservation = covering(reservations, start);
     require(reservation != reservations.end() &&
             covering(reservations, start + size - 1) == reservation);
-    require(!any_mapped(start, size));
+    require(!overlaps(mappings, start, size));
     mappings[start] = {size, memory};
   });
 }
