@@ -37,6 +37,11 @@ if(NOT SKBUILD)
   add_subdirectory(packaging)
 endif()
 
+# `make frameworks` fetches the headers, and then configures again.
+if(EXISTS ${PROJECT_BINARY_DIR}/deps/cuda-headers)
+  add_subdirectory(tests/frameworks/stand_ins EXCLUDE_FROM_ALL)
+endif()
+
 if(GPUSLICE_TESTS)
   enable_testing()
   set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)

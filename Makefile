@@ -8,7 +8,7 @@ LAUNCHER = "$$(command -v ccache)"
 export CCACHE_SLOPPINESS := locale
 
 .PHONY: test-gpu gpu-bundle
-.PHONY: all build-tests demo test test-torchrun lint bench install package clean
+.PHONY: all build-tests frameworks demo test test-torchrun lint bench install package clean
 
 all:
 	@tools/install-deps build
@@ -20,10 +20,17 @@ build-tests:
 	@cmake -S . -B build -G Ninja -DCMAKE_CXX_COMPILER_LAUNCHER=$(LAUNCHER) -DGPUSLICE_TESTS=ON >/dev/null
 	@cmake --build build
 
+# build/frameworks/bin/python, whose PyTorch runs on the simulator. See docs/frameworks.md.
+frameworks: all
+	@command -v micromamba >/dev/null || { echo "NVIDIA's headers need micromamba on PATH"; exit 1; }
+	@tools/install-deps frameworks
+	@cmake -S . -B build >/dev/null
+	@cmake --build build --target frameworks
+
 demo: all
 	@tools/demo
 
-test: build-tests
+test: build-tests $(if $(shell command -v micromamba),frameworks)
 	ctest --test-dir build --output-on-failure
 	$(PYTHON) -m pytest -n 5
 
@@ -33,7 +40,7 @@ test-torchrun: build-tests
 	  --override-channels --channel conda-forge --file deps/torchrun.env
 	WHEEL_PYTHON=$(CURDIR)/build/deps/torchrun/bin/python $(PYTHON) -m pytest tests/python
 
-lint: build-tests
+lint: build-tests frameworks
 	@tools/install-deps lint
 	tools/lint
 
