@@ -7,7 +7,7 @@ LAUNCHER = "$$(command -v ccache)"
 # Python sets LC_CTYPE, which would keep the wheel from reusing what was compiled here.
 export CCACHE_SLOPPINESS := locale
 
-.PHONY: test-gpu gpu-bundle
+.PHONY: test-gpu gpu-bundle test-upgrade released-build
 .PHONY: all build-tests frameworks demo test test-torchrun lint bench install package clean
 
 all:
@@ -30,9 +30,16 @@ frameworks: all
 demo: all
 	@tools/demo
 
-test: build-tests $(if $(shell command -v micromamba),frameworks)
+test: build-tests released-build $(if $(shell command -v micromamba),frameworks)
 	ctest --test-dir build --output-on-failure
 	$(PYTHON) -m pytest -n 5
+
+# Jobs and clients of the released commit, under today's programs. `make test` runs these too.
+test-upgrade: build-tests released-build
+	$(PYTHON) -m pytest -n 3 tests/upgrade
+
+released-build:
+	@tests/upgrade/build-release
 
 # tests/python on the oldest Python, with a real torchrun and pip's own builds: too much for CI.
 test-torchrun: build-tests
