@@ -27,8 +27,8 @@ const std::shared_ptr<GraphMemory>& graph_memory(int gpu) {
 }
 
 std::vector<Node::Kind> kinds_in(const Graph& graph) {
-  std::vector<Node::Kind> kinds;
-  for (const Node& node : graph.nodes) kinds.push_back(node.kind);
+  std::vector<Node::Kind> kinds(graph.nodes.size());
+  std::ranges::transform(graph.nodes, kinds.begin(), &Node::kind);
   return kinds;
 }
 

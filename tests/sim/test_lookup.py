@@ -54,6 +54,22 @@ def test_every_name_version_and_flag_resolves_as_in_the_real_driver(machine, rel
     assert differences[:10] == []
 
 
+def test_every_call_in_nvidias_header_exists():
+    header = BUILD / "deps/driver-595/targets/x86_64-linux/include/cudaTypedefs.h"
+    require(header.exists(), "needs deps/test-driver-595.conda")
+    declared = set(re.findall(r"\*PFN_(cu[A-Za-z0-9]+)_v", header.read_text()))
+    assert len(declared) > 400
+    assert declared - {re.sub("_.*", "", symbol) for symbol in exports(SIMULATED)} == set()
+
+
+def test_a_call_that_is_not_simulated_says_so_once_and_fails(machine):
+    job = machine().job(stderr=subprocess.PIPE).init()
+    assert [job.status("cuCheckpointProcessGetState", job.pid, Out("i")) for _ in "12"] == [801] * 2
+    assert job.exit() == 0
+    said = job.process.stderr.read()
+    assert said == "gpuslice-sim: cuCheckpointProcessGetState is not simulated\n"
+
+
 def test_the_first_form_fails_for_a_missing_name_and_leaves_the_pointer(machine):
     job = machine().job()
     assert job.call("cuGetProcAddress", "cuNoSuchCall", Out("Q", 7), 12000, 0) == (500, 7)
