@@ -28,6 +28,8 @@ def test_it_runs_out_of_memory_at_the_cap_and_recovers(node, mode, allocator, re
     assert sizes["free"] - 256 * MiB < got <= sizes["free"]
 
     job.eval(f"let_go(); take({got - 64 * MiB}); let_go()")
+    # cuBLAS allocates its handle beside PyTorch's cache, which has filled the slice.
+    job.eval("torch.cuda.empty_cache()")
     losses = job.eval("train(3) + train(3, graphs=True)")
     charged, held = CAP - job.eval("sizes()")["free"], node.held_by(job)
     record(losses=losses, charged=charged, held=held, slice=node.charged())
