@@ -77,7 +77,7 @@ cudaError_t with_function(const void* host, const Call& call) {
 
 // What is between <<< and >>>. They nest, since a kernel's arguments may launch other kernels.
 struct Configuration {
-  dim3 grid, block;
+  uint3 grid, block;
   size_t shared_memory;
   cudaStream_t stream;
 };

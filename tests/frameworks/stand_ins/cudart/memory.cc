@@ -95,8 +95,9 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* out, const void* poi
   std::array which = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
                       CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_HOST_POINTER,
                       CU_POINTER_ATTRIBUTE_IS_MANAGED};
-  std::array<void*, which.size()> places = {&out->type, &out->device, &out->devicePointer,
-                                            &out->hostPointer, &managed};
+  std::array<void*, which.size()> places = {&out->type, &out->device,
+                                            static_cast<void*>(&out->devicePointer),
+                                            static_cast<void*>(&out->hostPointer), &managed};
   const cudaError_t error = without_context(DRIVER(cuPointerGetAttributes), which.size(),
                                             which.data(), places.data(), address_of(pointer));
   if (managed != 0) out->type = cudaMemoryTypeManaged;

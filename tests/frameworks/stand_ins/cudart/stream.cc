@@ -42,8 +42,8 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 // The two kinds of callback differ only in the name of their error's type.
 cudaError_t cudaStreamAddCallback(cudaStream_t stream, cudaStreamCallback_t callback, void* data,
                                   unsigned flags) {
-  return in_context(DRIVER(cuStreamAddCallback), stream, std::bit_cast<CUstreamCallback>(callback),
-                    data, flags);
+  return in_context(DRIVER(cuStreamAddCallback), stream,
+                    reinterpret_cast<CUstreamCallback>(callback), data, flags);
 }
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
