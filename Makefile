@@ -8,7 +8,8 @@ LAUNCHER = "$$(command -v ccache)"
 export CCACHE_SLOPPINESS := locale
 
 .PHONY: test-gpu gpu-bundle test-upgrade released-build
-.PHONY: all build-tests frameworks demo test test-torchrun lint bench install package clean
+.PHONY: frameworks test-engines
+.PHONY: all build-tests demo test test-torchrun lint bench install package clean
 
 all:
 	@tools/install-deps build
@@ -33,6 +34,12 @@ demo: all
 test: build-tests released-build $(if $(shell command -v micromamba),frameworks)
 	ctest --test-dir build --output-on-failure
 	$(PYTHON) -m pytest -n 5
+
+# Real vLLM and llama.cpp in a slice of a simulated GPU: too much for CI.
+test-engines: build-tests frameworks
+	@CONDA_OVERRIDE_CUDA=13.0 tools/install-deps engines
+	@cmake --build build --target engines
+	$(PYTHON) -m pytest tests/frameworks/engines.py
 
 # Jobs and clients of the released commit, under today's programs. `make test` runs these too.
 test-upgrade: build-tests released-build

@@ -38,3 +38,6 @@ function(add_environment name)
 endfunction()
 
 add_environment(frameworks LISTS frameworks-pytorch.wheels ARGUMENTS --packages ${deps}/pytorch)
+add_environment(engines
+  LISTS frameworks-pytorch.wheels engines-vllm.wheels engines-llama.conda
+  ARGUMENTS --packages ${deps}/pytorch ${deps}/vllm --programs ${deps}/llama)
