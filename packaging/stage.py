@@ -40,7 +40,8 @@ def elf_files(directory: Path) -> list[Path]:
 
 
 def version_of(build: Path) -> str:
-    return re.findall(r"CMAKE_PROJECT_VERSION:\w+=(.*)", (build / "CMakeCache.txt").read_text())[0]
+    cache = (build / "CMakeCache.txt").read_text()
+    return str(re.findall(r"CMAKE_PROJECT_VERSION:\w+=(.*)", cache)[0])
 
 
 def install(build: Path, prefix: Path) -> None:
