@@ -1,4 +1,4 @@
-// The stored formats stay readable, and the readers of untrusted input survive mutations of them.
+// The readers of untrusted input survive mutations of it.
 // FUZZ_ROUNDS makes it a long run, best built with -fsanitize=address,undefined.
 #include <gtest/gtest.h>
 #include <sys/mman.h>
@@ -13,6 +13,7 @@
 #include "ledger/layout.h"
 #include "ledger/locks.h"
 #include "protocol/json.h"
+#include "samples.h"
 
 namespace gpuslice {
 namespace {
@@ -20,39 +21,6 @@ namespace {
 using namespace protocol;
 
 int rounds() { return std::stoi(variable("FUZZ_ROUNDS").value_or("5000")); }
-
-std::vector<std::string> samples(const char* name) {
-  return words(read_file(fmt::format("{}/{}", FORMATS_DIRECTORY, name)).value_or(""), "\n");
-}
-
-// Every field of the sample must come out again. Fields that have been added since may too.
-template <typename Document>
-void expect_read_whole(const char* name) {
-  ASSERT_FALSE(samples(name).empty()) << name;
-  for (const std::string& line : samples(name)) {
-    const std::vector<std::string> written = words(encode(decode<Document>(line)), ",{}[]\n");
-    auto next = written.begin();
-    for (const std::string& field : words(line, ",{}[]")) {
-      next = std::find(next, written.end(), field);
-      ASSERT_NE(next++, written.end()) << field << " in " << name;
-    }
-  }
-}
-
-TEST(Formats, Version1IsReadWhole) {
-  expect_read_whole<Call>("calls-1.jsonl");
-  expect_read_whole<Reply>("replies-1.jsonl");
-  expect_read_whole<SliceRecord>("slice-record-1.json");
-  expect_read_whole<DaemonRecord>("daemon-record-1.json");
-  expect_read_whole<HistoryRecord>("history-1.jsonl");
-}
-
-TEST(Formats, FieldsFromALaterReleaseAreIgnoredButALaterVersionIsNot) {
-  EXPECT_EQ(
-      std::get<Stop>(decode<Call>(R"({"version":1,"type":"stop","name":"a","how":[1]})")).name,
-      "a");
-  EXPECT_THROW(decode<Call>(R"({"version":2,"type":"stop","name":"a"})"), Error);
-}
 
 std::string mutate(std::string text, std::mt19937& random) {
   static const std::vector<std::string> kTokens = split(
@@ -75,7 +43,7 @@ std::string mutate(std::string text, std::mt19937& random) {
 
 TEST(Fuzz, ACallIsRefusedOrPlacedSoundly) {
   std::mt19937 random(1);
-  const std::vector<std::string> seeds = samples("calls-1.jsonl");
+  const std::vector<std::string> seeds = sample_lines("calls-1.jsonl");
   const std::vector<GpuState> gpu_states = make_rooms({16, 80});
   int placed = 0;
   for (int round = 0; round < rounds(); ++round) {
