@@ -2,30 +2,9 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
+#include "base/utf8.h"
 
 namespace gpuslice {
-namespace {
-
-// The length of the harmless character that `text` starts with, or 0.
-std::size_t printable_length(std::string_view text) {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
-  const std::size_t length = lead >= 0xf0 ? 4 : lead >= 0xe0 ? 3 : 2;
-  if (lead < 0xc2 || lead > 0xf4 || text.size() < length) return 0;
-  char32_t point = lead & (0x7fU >> length);
-  for (const char byte : text.substr(1, length - 1)) {
-    if ((byte & 0xc0) != 0x80) return 0;
-    point = point << 6 | (byte & 0x3f);
-  }
-  constexpr char32_t kLeast[] = {0, 0, 0xa0, 0x800, 0x10000};  // Below 0xa0 are the C1 controls.
-  const bool surrogate = point >= 0xd800 && point <= 0xdfff;
-  const bool reorders =
-      (point >= 0x2028 && point <= 0x202e) || (point >= 0x2066 && point <= 0x2069);
-  return point < kLeast[length] || point > 0x10ffff || surrogate || reorders ? 0 : length;
-}
-
-}  // namespace
 
 std::string_view trim(std::string_view text) {
   const std::size_t first = text.find_first_not_of(kWhitespace);
@@ -71,14 +50,18 @@ std::string join(const std::vector<std::string>& parts, std::string_view separat
 }
 
 std::string printable(std::string_view text) {
-  const auto is_plain = [](char c) { return c >= ' ' && c <= '~'; };
-  if (std::all_of(text.begin(), text.end(), is_plain)) return std::string(text);
   std::string safe;
+  safe.reserve(text.size());
   while (!text.empty()) {
-    const std::size_t length = printable_length(text);
-    if (length == 0) safe += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
-    safe += text.substr(0, length);
-    text.remove_prefix(std::max<std::size_t>(length, 1));
+    const Character next = first_character(text);
+    if (next.is_printable) {
+      safe += text.substr(0, next.size);
+    } else {
+      for (const unsigned char byte : text.substr(0, next.size)) {
+        safe += fmt::format("\\x{:02x}", byte);
+      }
+    }
+    text.remove_prefix(next.size);
   }
   return safe;
 }

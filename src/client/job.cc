@@ -11,6 +11,7 @@
 #include "base/files.h"
 #include "base/installation.h"
 #include "base/text.h"
+#include "base/utf8.h"
 #include "ledger/terms.h"
 #include "mps/site.h"
 #include "protocol/state_directory.h"
@@ -124,10 +125,7 @@ std::string summarize_command(const std::vector<std::string>& command) {
     if (line.size() > kMaxCommandLength) break;
     line += (line.empty() ? "" : " ") + printable(shell_quote(word.substr(0, kMaxCommandLength)));
   }
-  if (line.size() <= kMaxCommandLength) return line;
-  std::size_t end = kMaxCommandLength - 3;
-  while ((line[end] & 0xc0) == 0x80) --end;  // not in the middle of a character
-  return line.substr(0, end) + "...";
+  return abbreviate(line, kMaxCommandLength);
 }
 
 }  // namespace gpuslice

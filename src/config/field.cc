@@ -6,16 +6,14 @@
 #include <utility>
 
 #include "base/text.h"
+#include "base/utf8.h"
 
 namespace gpuslice {
 namespace {
 
 using Kind = yaml::Node::Kind;
 
-std::string shortened(const std::string& text) {
-  constexpr std::size_t kLongest = 64;
-  return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
-}
+std::string shortened(const std::string& text) { return abbreviate(text, 64); }
 
 // How many letters must be added, removed or changed.
 std::size_t distance(std::string_view from, std::string_view to) {
@@ -141,7 +139,7 @@ std::string Field::describe(std::string_view remark) const {
 }
 
 void Field::fail(std::string_view why, const std::string& next_step) const {
-  throw Error(Code::kInvalid, describe(why.substr(0, 256)), next_step);
+  throw Error(Code::kInvalid, describe(first_bytes(why, 256)), next_step);
 }
 
 void Field::reject(std::string_view what, const std::string& next_step) const {

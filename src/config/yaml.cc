@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "base/utf8.h"
 
 namespace gpuslice::yaml {
 namespace {
@@ -104,7 +105,7 @@ class Parser {
       why +=
           fmt::format(" {} that begins on line {}", parser_.context, parser_.context_mark.line + 1);
     }
-    if (!trim(source).empty()) why += fmt::format(", at '{}'", trim(source).substr(0, 60));
+    if (!trim(source).empty()) why += fmt::format(", at '{}'", first_bytes(trim(source), 60));
     const bool has_tab = source.find('\t') != std::string::npos;
     fail(at, why,
          has_tab ? "indent YAML with spaces, not tabs" : "check its indentation and quotes");
@@ -161,7 +162,7 @@ class Parser {
     const std::string name = text_of(event_.data.alias.anchor);
     const auto found = anchors_.find(name);
     if (found == anchors_.end()) {
-      fail(line(), fmt::format("the alias *{} has no anchor before it", name.substr(0, 60)),
+      fail(line(), fmt::format("the alias *{} has no anchor before it", first_bytes(name, 60)),
            "define the anchor first");
     }
     grow(found->second.weight, depth + found->second.height);

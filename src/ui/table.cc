@@ -5,17 +5,9 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "base/utf8.h"
 
 namespace gpuslice::cli {
-
-std::size_t display_width(std::string_view text) {
-  if (std::all_of(text.begin(), text.end(), [](char byte) { return (byte & 0x80) == 0; })) {
-    return text.size();
-  }
-  // {fmt} knows which characters are wide, and tells by how much it pads.
-  const std::size_t field = 2 * text.size();
-  return field - (fmt::formatted_size("{:{}}", text, field) - text.size());
-}
 
 std::string format_table(std::vector<Row> rows) {
   std::vector<std::size_t> widths;

@@ -10,7 +10,4 @@ using Row = std::vector<std::string>;
 // Columns as wide as their widest cell, two spaces apart. Cells are made safe to print.
 std::string format_table(std::vector<Row> rows);
 
-// How many columns of a terminal printable text takes.
-std::size_t display_width(std::string_view text);
-
 }  // namespace gpuslice::cli

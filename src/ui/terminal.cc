@@ -6,7 +6,7 @@
 
 #include "base/environment.h"
 #include "base/text.h"
-#include "ui/table.h"
+#include "base/utf8.h"
 
 namespace gpuslice::cli {
 namespace {
@@ -42,13 +42,7 @@ std::string Terminal::styled(std::string_view text, std::string_view style) cons
 std::string Terminal::cut(std::string_view text, std::size_t width) const {
   if (display_width(text) <= width) return std::string(text);
   if (width == 0) return "";
-  std::size_t end = 0;
-  for (std::size_t used = 0, next = 1;; end = next++) {
-    while (next < text.size() && (text[next] & 0xc0) == 0x80) ++next;
-    used += display_width(text.substr(end, next - end));
-    if (used >= width) break;
-  }
-  return fmt::format("{}{}", text.substr(0, end), unicode ? "…" : "~");
+  return fmt::format("{}{}", first_columns(text, width - 1), unicode ? "…" : "~");
 }
 
 std::string repeat(std::string_view text, std::size_t count) {

@@ -167,9 +167,9 @@ def test_odd_bytes_reach_the_command_but_not_the_terminal(shared):
 
 
 BAD_FILES = {
-    "jobs.txt is in UTF-16; save it as UTF-8": "touch ran\n".encode("utf-16"),
-    "jobs.txt is in UTF-32": "touch ran\n".encode("utf-32"),
-    "has zero bytes, so it is binary or UTF-16": "touch ran\n".encode("utf-16-be"),
+    "or not text; save it as UTF-8": "touch ran\n".encode("utf-16"),
+    "it is UTF-16, UTF-32 or not text": "touch ran\n".encode("utf-32"),
+    "jobs.txt has zero bytes": "touch ran\n".encode("utf-16-be"),
     "jobs.txt has no commands": b"# nothing\n\n",
     "line 2: the command ends in a backslash": b"touch ran\necho a \\\n",
     "line 2: the command is 128 KiB or longer": b"touch ran\necho " + b"x" * (128 << 10),

@@ -7,3 +7,5 @@ add_unit_test(shared_formats_test SOURCES shared_formats_test.cc
   LIBRARIES gpuslice_base gpuslice_ledger quota_core)
 target_compile_definitions(shared_formats_test PRIVATE
   FORMATS_DIRECTORY="${CMAKE_CURRENT_SOURCE_DIR}/formats")
+
+add_unit_test(text_test SOURCES utf8_test.cc LIBRARIES gpuslice_ui)

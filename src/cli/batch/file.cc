@@ -12,8 +12,6 @@
 namespace gpuslice::cli {
 namespace {
 
-using namespace std::string_view_literals;
-
 constexpr std::size_t kLongestFile = 64 << 20;
 constexpr std::size_t kLongestCommand = (128 << 10) - 1;  // Linux's limit on one argument
 
@@ -30,22 +28,13 @@ std::string read_to_end(int fd, const std::string& name) {
               "split it into several batches");
 }
 
-// A command goes to the shell as bytes, so any encoding that extends ASCII will do.
+// A command goes to the shell as bytes, so any encoding that extends ASCII will do. UTF-16 and
+// UTF-32 do not: they pad every ASCII character with zeros, which no command can hold.
 void require_text(std::string_view text, const std::string& name) {
-  constexpr std::pair<std::string_view, const char*> kMarks[] = {{"\xff\xfe\0\0"sv, "UTF-32"},
-                                                                 {"\0\0\xfe\xff"sv, "UTF-32"},
-                                                                 {"\xff\xfe", "UTF-16"},
-                                                                 {"\xfe\xff", "UTF-16"}};
-  for (const auto& [mark, encoding] : kMarks) {
-    if (!text.starts_with(mark)) continue;
-    throw Error(
-        Code::kInvalid, fmt::format("{} is in {}", name, encoding),
-        fmt::format("save it as UTF-8, or convert it with 'iconv -f {} -t UTF-8'", encoding));
-  }
-  if (text.find('\0') != std::string_view::npos) {
-    throw Error(Code::kInvalid, fmt::format("{} has zero bytes, so it is binary or UTF-16", name),
-                "give a UTF-8 text file with one command on each line");
-  }
+  if (text.find('\0') == std::string_view::npos) return;
+  throw Error(Code::kInvalid,
+              fmt::format("{} has zero bytes, so it is UTF-16, UTF-32 or not text", name),
+              "save it as UTF-8; 'iconv -f UTF-16 -t UTF-8' converts it from UTF-16");
 }
 
 std::string_view take_line(std::string_view& text) {

@@ -10,6 +10,7 @@
 #include "base/files.h"
 #include "base/spawn.h"
 #include "base/text.h"
+#include "base/utf8.h"
 #include "client/client.h"
 #include "client/job.h"
 #include "protocol/json.h"
@@ -68,11 +69,7 @@ std::string Task::log() const {
 std::string Task::summary() const {
   std::string text = line_.command;
   for (std::size_t at = 0; (at = text.find("\\\n", at)) != std::string::npos;) text.erase(at, 2);
-  text = printable(join(words(text), " "));
-  if (text.size() <= kMaxCommandLength) return text;
-  std::size_t end = kMaxCommandLength - 3;
-  while ((text[end] & 0xc0) == 0x80) --end;
-  return text.substr(0, end) + "...";
+  return abbreviate(printable(join(words(text), " ")), kMaxCommandLength);
 }
 
 std::string Task::outcome() const {

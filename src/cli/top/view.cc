@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/text.h"
+#include "base/utf8.h"
 #include "ui/table.h"
 
 namespace gpuslice::cli {
