@@ -1,9 +1,12 @@
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 
+# This comes before the hardening, whose checks call into runtimes that it has to do without.
+add_subdirectory(quota)
+include(${PROJECT_SOURCE_DIR}/cmake/hardening.cmake)
+
 # In the order of layers.txt, which says what may include what.
 add_subdirectory(base)
 add_subdirectory(ledger)
-add_subdirectory(quota)
 add_subdirectory(slices)
 add_subdirectory(policy)
 add_subdirectory(config)
