@@ -28,15 +28,25 @@ std::size_t raise_descriptor_limit() {
   return limit.rlim_cur;
 }
 
+// A client whose request is queued starts another agent as soon as its own has retired, and that
+// one would often get the directory first. Clients start none while this lock is held.
+Fd hold_start_lock(const StateDirectory& state) {
+  Fd lock = open_file(state.start_lock(), O_RDWR | O_CREAT);
+  Deadline(5s).ask_until([&] { return flock(lock.get(), LOCK_EX | LOCK_NB) == 0; });
+  return lock;
+}
+
 // One agent for each directory. A lock on a directory also keeps systemd from sweeping it out of
 // /tmp. Empty if an agent that is wanted only on demand finds another one serving.
 Fd lock_directory(const StateDirectory& state, bool on_demand) {
   Fd directory = open_file(state.path(), O_RDONLY | O_DIRECTORY);
+  Fd start_lock;
   bool served = false;
   const bool settled = Deadline(25s).ask_until([&] {
     if (flock(directory.get(), LOCK_EX | LOCK_NB) == 0) return true;
     if (!connect_to(state.socket(), Deadline(1s))) return false;  // It is on its way in or out.
     served = on_demand;
+    if (!on_demand && !start_lock) start_lock = hold_start_lock(state);
     try {
       if (!on_demand) Client(state, StartAgent::kNever).retire();
     } catch (const Error& error) {

@@ -136,6 +136,9 @@ def test_a_queued_job_queues_again_and_gets_what_it_asked_for(node):
     node.upgrade()
 
     wait_until(lambda: [entry["name"] for entry in ls(node.box)["queue"]] == ["second"])
+    # The client may have started an agent in the gap, but not one after another.
+    log = node.box.state_dir / "agent.log"
+    assert not log.exists() or log.read_text().count(" serving ") <= 1
     first.exit()
     assert prepare(second).meminfo()[1] == 8 * GiB
     assert spin_for(second, 100) > least_seconds(100, 20)
