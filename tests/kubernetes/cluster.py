@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from support import BUILD, ROOT, Job, require, require_root, wait_until
+from support import BUILD, ROOT, Job, require, require_cgroup_v1, require_root, wait_until
 from support.host import PYTHON
 
 SCRIPT = ROOT / "tests/kubernetes/cluster.sh"
@@ -32,7 +32,7 @@ def _busybox() -> Path | None:
 def _require_host() -> None:
     require_root()
     require(HELM.exists() and _busybox(), "needs deps/test-kubernetes*")
-    require(Path("/sys/fs/cgroup/memory").is_dir(), "the cluster needs cgroup v1")
+    require_cgroup_v1("memory", "devices")
     trial = subprocess.run(["unshare", "--net", "--mount", "--cgroup", "true"], check=False)
     require(trial.returncode == 0, "the cluster needs to make namespaces")
 

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from support import BUILD, Job, public_build, require, require_root, wait_until
+from support import BUILD, Job, public_build, require, require_cgroup_v1, require_root, wait_until
 from support.host import PYTHON
 from support.machine import FOREIGN_VARIABLES
 
@@ -117,9 +117,10 @@ class Cluster:
             self.set_hook(hook)
 
     def _make_cgroup(self, hierarchy: str) -> Path:
+        require_cgroup_v1(hierarchy)
         lines = (line.split(":") for line in Path("/proc/self/cgroup").read_text().splitlines())
-        own = require([path for _, name, path in lines if name == hierarchy], "needs cgroup v1")
-        cgroup = Path(f"/sys/fs/cgroup/{hierarchy}{own[0]}") / self.dir.name
+        own = next(path for _, name, path in lines if name == hierarchy)
+        cgroup = Path(f"/sys/fs/cgroup/{hierarchy}{own}") / self.dir.name
         cgroup.mkdir()
         remove = ["find", cgroup, "-depth", "-type", "d", "-delete"]
         self._stack.callback(wait_until, lambda: subprocess.call(remove) == 0, "empty cgroups")

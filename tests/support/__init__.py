@@ -1,7 +1,7 @@
 """What the end-to-end tests and the benchmarks share."""
 
 from support.build import BIN, BUILD, LIB, ROOT, public_build
-from support.conditions import NOBODY, require, require_root, wait_until
+from support.conditions import NOBODY, require, require_cgroup_v1, require_root, wait_until
 from support.job import DriverError, Job, Out
 from support.machine import Machine
 
@@ -22,6 +22,7 @@ __all__ = [
     "Out",
     "public_build",
     "require",
+    "require_cgroup_v1",
     "require_root",
     "wait_until",
 ]

@@ -21,6 +21,13 @@ def require_root() -> None:
     require(os.geteuid() == 0, "needs root")
 
 
+def require_cgroup_v1(*controllers: str) -> None:
+    """Skips in CI too: unlike a missing program, a machine's cgroups cannot be installed."""
+    for name in controllers:
+        if not os.path.exists(f"/sys/fs/cgroup/{name}/tasks"):
+            pytest.skip(f"needs the {name} controller on cgroup v1")
+
+
 def wait_until(condition: Callable[[], T], what: str = "a condition", timeout: float = 30) -> T:
     """Polls until `condition()` is true, and returns its value."""
     deadline = time.monotonic() + timeout
