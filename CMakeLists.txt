@@ -3,6 +3,8 @@ project(gpuslice VERSION 0.1.0 LANGUAGES C CXX ASM)
 
 option(GPUSLICE_TESTS "Build the tests and benchmarks" OFF)
 option(GPUSLICE_KUBERNETES "Build the Kubernetes device plugin, which needs gRPC" ON)
+option(GPUSLICE_COVERAGE "Count the lines that run" OFF)
+set(GPUSLICE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -32,6 +34,9 @@ add_library(static_runtime INTERFACE)
 target_link_options(static_runtime INTERFACE -static-libstdc++ -static-libgcc -Wl,--gc-sections)
 
 add_subdirectory(src)
+if(GPUSLICE_SANITIZE OR GPUSLICE_COVERAGE)
+  include(cmake/instrumentation.cmake)
+endif()
 add_subdirectory(sim)
 if(NOT SKBUILD)
   add_subdirectory(packaging)

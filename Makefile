@@ -8,6 +8,7 @@ LAUNCHER = "$$(command -v ccache)"
 export CCACHE_SLOPPINESS := locale
 
 .PHONY: test-gpu gpu-bundle test-upgrade released-build
+.PHONY: check test-asan test-tsan coverage
 .PHONY: frameworks test-engines
 .PHONY: all build-tests demo test test-torchrun lint bench install package clean
 
@@ -18,7 +19,7 @@ all:
 
 build-tests:
 	@tools/install-deps build package test
-	@cmake -S . -B build -G Ninja -DCMAKE_CXX_COMPILER_LAUNCHER=$(LAUNCHER) -DGPUSLICE_TESTS=ON >/dev/null
+	@cmake --preset default -DCMAKE_CXX_COMPILER_LAUNCHER=$(LAUNCHER) >/dev/null
 	@cmake --build build
 
 # build/frameworks/bin/python, whose PyTorch runs on the simulator. See docs/frameworks.md.
@@ -32,7 +33,7 @@ demo: all
 	@tools/demo
 
 test: build-tests released-build $(if $(shell command -v micromamba),frameworks)
-	ctest --test-dir build --output-on-failure
+	ctest --preset default
 	$(PYTHON) -m pytest -n 5
 
 # Real vLLM and llama.cpp in a slice of a simulated GPU: too much for CI.
@@ -47,6 +48,28 @@ test-upgrade: build-tests released-build
 
 released-build:
 	@tests/upgrade/build-release
+
+# The unit tests under a sanitizer. UNIT_TEST=agent_test builds and runs just that one.
+test-asan test-tsan: test-%:
+	@tools/install-deps build test
+	@cmake --preset $* -DCMAKE_CXX_COMPILER_LAUNCHER=$(LAUNCHER) >/dev/null
+	@cmake --build --preset $* $(if $(UNIT_TEST),--target $(UNIT_TEST))
+	ctest --preset $* $(if $(UNIT_TEST),--tests-regex '^$(UNIT_TEST)$$')
+
+# Which lines of src/ the tests reach, in build-coverage/report. It leaves out the quota library,
+# and the suites that test it, the simulator or a package. TESTS= names suites or files instead.
+TESTS ?= $(addprefix --ignore=tests/,frameworks pace package python quota sim upgrade)
+coverage:
+	@tools/install-deps build package test coverage
+	@cmake --preset coverage -DCMAKE_CXX_COMPILER_LAUNCHER=$(LAUNCHER) >/dev/null
+	@cmake --build --preset coverage
+	@ln -sfn ../build/deps build-coverage/deps
+	@find build-coverage -name '*.gcda' -delete
+	ctest --preset coverage --label-regex host
+	BUILD_UNDER_TEST=build-coverage GCOV_ERROR_FILE=/dev/null $(PYTHON) -m pytest -n 5 --stop-agents $(TESTS)
+	@mkdir -p build-coverage/report
+	$(PYTHON) -m gcovr -j 2 --filter src/ --exclude src/quota/ --exclude-throw-branches \
+	  --print-summary --html-details build-coverage/report/index.html build-coverage
 
 # tests/python on the oldest Python, with a real torchrun and pip's own builds: too much for CI.
 test-torchrun: build-tests
@@ -83,4 +106,4 @@ gpu-bundle:
 	@$(MAKE) --no-print-directory package FORMATS=gpu-bundle
 
 clean:
-	rm -rf build build-wheel
+	rm -rf build build-*

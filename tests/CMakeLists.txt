@@ -1,5 +1,8 @@
 find_package(GTest REQUIRED)
 
+# The unit tests that the sanitizers' presets build and run: all but the quota library's.
+add_custom_target(host-tests)
+
 # add_unit_test(NAME SOURCES file... [LIBRARIES target...]): a GoogleTest program that ctest runs.
 function(add_unit_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
@@ -8,6 +11,10 @@ function(add_unit_test name)
   target_compile_options(${name} PRIVATE -O0) # They take far longer to optimise than to run.
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gtest_main)
   add_test(NAME ${name} COMMAND ${name})
+  if(NOT quota_core IN_LIST arg_LIBRARIES)
+    add_dependencies(host-tests ${name})
+    set_tests_properties(${name} PROPERTIES LABELS host)
+  endif()
 endfunction()
 
 file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)

@@ -2,13 +2,14 @@
 
 import atexit
 import functools
+import os
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-BUILD = ROOT / "build"
+BUILD = ROOT / os.environ.get("BUILD_UNDER_TEST", "build")
 BIN = BUILD / "bin"
 LIB = BUILD / "lib"
 
