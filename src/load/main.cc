@@ -53,7 +53,11 @@ int run_command(int argc, char** argv) {
   add("--duration", "TIME", workload.duration, parse_time, "stop launching after this long");
   add("--pause", "TIME", workload.pause, parse_time,
       "leave the GPU idle for this long after each batch");
-  app.add_option("--batch", workload.batch, "kernels between pauses [1]")
+  add("--host-time", "TIME", workload.host_time, parse_time,
+      "keep the CPU busy for this long before each launch");
+  add("--period", "TIME", workload.period, parse_time,
+      "start batches at random, about this far apart, as requests arrive");
+  app.add_option("--batch", workload.batch, "kernels between pauses, or in a step [1]")
       ->check(sizes)
       ->option_text("N");
   app.add_option("--blocks", workload.blocks, "the size of each kernel's grid [1]")
@@ -64,6 +68,8 @@ int run_command(int argc, char** argv) {
                "use the per-thread default stream");
   app.add_flag("--progress", workload.progress,
                "keep printing the monotonic clock's seconds and the kernels finished");
+  app.add_flag("--steps", workload.steps,
+               "wait for each batch, and print the monotonic clock's seconds at its start and end");
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

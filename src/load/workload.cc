@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <random>
 #include <thread>
 
 #include "load/driver.h"
@@ -132,6 +133,36 @@ class Window {
   std::array<Handle, 2> events_{};
 };
 
+// The batches of a workload that waits for each.
+class Steps {
+ public:
+  explicit Steps(const Workload& workload) : workload_(workload) {}
+
+  // Call when a batch has finished.
+  void wait_for_next() {
+    if (workload_.steps) {
+      fmt::print("step {:.6f} {:.6f}\n", seconds(began_.time_since_epoch()),
+                 seconds(Clock::now().time_since_epoch()));
+    }
+    std::this_thread::sleep_for(workload_.pause);
+    due_ += std::chrono::duration_cast<Clock::duration>(workload_.period * spread_(random_));
+    std::this_thread::sleep_until(due_);
+    began_ = Clock::now();
+  }
+
+ private:
+  const Workload& workload_;
+  Clock::time_point began_ = Clock::now();
+  Clock::time_point due_ = began_;
+  std::minstd_rand random_;  // NOLINT(cert-msc32-c,cert-msc51-cpp): runs are to be comparable
+  std::uniform_real_distribution<> spread_{0.6, 1.4};
+};
+
+void work_on_host(Clock::duration time) {
+  for (const auto end = Clock::now() + time; Clock::now() < end;) {
+  }
+}
+
 void report_progress(int64_t finished) {
   fmt::print("{:.6f} {}\n", seconds(Clock::now().time_since_epoch()), finished);
 }
@@ -139,14 +170,16 @@ void report_progress(int64_t finished) {
 void run_kernels(const Workload& workload) {
   Launcher launch(workload);
   const Function synchronize("cuCtxSynchronize");
-  const bool pauses = workload.pause.count() > 0;
+  const bool pauses = workload.pause.count() > 0 || workload.period.count() > 0 || workload.steps;
   std::optional<Window> window;
   if (!pauses && (workload.duration || workload.progress)) window.emplace(workload);
 
   const auto start = Clock::now();
   int64_t launched = 0;
+  Steps steps(workload);
   while (launched != workload.kernels &&
          !(workload.duration && Clock::now() - start >= *workload.duration)) {
+    if (workload.host_time.count() > 0) work_on_host(workload.host_time);
     launch();
     ++launched;
     auto finished = window ? window->advance(launched) : std::nullopt;
@@ -156,7 +189,7 @@ void run_kernels(const Workload& workload) {
       finished = launched;
     }
     if (workload.progress && finished) report_progress(*finished);
-    if (rests) std::this_thread::sleep_for(workload.pause);
+    if (rests) steps.wait_for_next();
   }
   synchronize();
   if (workload.progress) report_progress(launched);

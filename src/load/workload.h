@@ -22,6 +22,9 @@ struct Workload {
   bool per_thread_stream = false;
   std::chrono::nanoseconds pause{};  // With the GPU idle, after each batch.
   int64_t batch = 1;
+  std::chrono::nanoseconds host_time{};  // Of work on the host, before each launch.
+  std::chrono::nanoseconds period{};     // Batches arrive about this often, as requests do.
+  bool steps = false;                    // Wait for each batch, and say when it began and ended.
   bool progress = false;
 };
 
