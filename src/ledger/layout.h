@@ -40,6 +40,12 @@ struct SealedTerms {
   std::uint64_t seal;
 };
 
+// How long launches have waited for credit or a turn, while the job had nothing on the GPU.
+struct HeldTime {
+  std::atomic<std::uint64_t> total_ns;
+  std::atomic<std::int64_t> counted_to;  // on the monotonic clock
+};
+
 struct alignas(64) GpuRecord {
   // The sum of all charges ever made, modulo 2^64. Advancing it is what commits a reservation, and
   // how far it has moved bounds what the other processes can have taken since one last looked.
@@ -51,6 +57,7 @@ struct alignas(64) GpuRecord {
   std::atomic<std::uint64_t> key;
   std::atomic<std::uint64_t> memory_limit;
   alignas(64) std::atomic<std::uint64_t> busy_ns;
+  HeldTime held;  // in what was padding, so a ledger from before it was kept has zeros
   alignas(64) std::array<std::byte, kPacingSize> pacing;  // the pacer's; starts as zeros
 };
 

@@ -265,6 +265,13 @@ bool View::are_all_identified() const {
                       });
 }
 
+std::size_t View::count_users_of(std::size_t gpu) const {
+  return std::count_if(
+      layout_->slots.begin(), layout_->slots.begin() + slots_used(), [&](const Slot& any) {
+        return (&any == &slot() || has_pulse(any.pulse)) && (any.context_mask >> gpu & 1) != 0;
+      });
+}
+
 bool View::is_claimed(std::uint32_t nvml_pid) const {
   return std::any_of(
       layout_->slots.begin(), layout_->slots.begin() + slots_used(), [&](const Slot& other) {

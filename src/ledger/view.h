@@ -66,6 +66,9 @@ class View {
   // Whether every live process of the job that has a context knows its PID in NVML.
   bool are_all_identified() const;
 
+  // How many live processes of the job, this one included, have a context on a GPU.
+  std::size_t count_users_of(std::size_t gpu) const;
+
   bool is_open() const { return layout_ != nullptr; }
   bool has_slot() const { return slot_ != kNoSlot; }
   const char* path() const { return path_.data(); }

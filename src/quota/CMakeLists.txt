@@ -5,7 +5,8 @@ add_library(quota_core OBJECT
   ../ledger/account.cc ../ledger/layout.cc ../ledger/pulse.cc ../ledger/view.cc
   allocations.cc environment.cc gpu.cc hami.cc identity.cc process.cc log.cc mps.cc real.cc source.cc
   start.cc
-  hooks/arrays.cc hooks/code.cc hooks/contexts.cc hooks/graphs.cc hooks/launches.cc hooks/lookup.cc
+  hooks/arrays.cc hooks/code.cc hooks/contexts.cc hooks/graphs.cc hooks/launches.cc
+  hooks/launch_timings.cc hooks/lookup.cc
   hooks/memory.cc hooks/nvml.cc hooks/pools.cc hooks/virtual_memory.cc)
 target_compile_options(quota_core PRIVATE
   -fno-exceptions -fno-rtti -fno-plt -fno-semantic-interposition -fno-stack-protector

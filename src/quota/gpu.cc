@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "quota/log.h"
+#include "quota/mps.h"
 #include "quota/real.h"
 
 namespace gpuslice::quota {
@@ -161,6 +162,7 @@ Gpu::ContextCharge Gpu::add_context(const Listing& before, const Listing& after,
   ledger::Slot& slot = source.view().slot();
   slot.nvml_pid = pid.value_or(0);
   slot.context_mask |= 1U << record_index_;
+  if (is_first) warn_of_extra_process(terms_.get(), terms().compute, record_index_);
   report_context(charge.bytes, is_measured ? pid : std::nullopt);
   return charge;
 }

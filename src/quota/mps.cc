@@ -73,6 +73,17 @@ bool confirm_attachment(Attachment so_far, const Identity& identity, const Listi
   return so_far == Attachment::kProbablyAttached;
 }
 
+void warn_of_extra_process(const ledger::Terms& terms, std::uint32_t compute, std::size_t gpu) {
+  if (terms.mode != ledger::Mode::kOverlap || compute == 0 || compute >= ledger::kWholeCompute)
+    return;
+  const std::size_t count = source.view().count_users_of(gpu);
+  if (count <= terms.processes) return;
+  log(Level::kWarning,
+      "slice \"%s\" has %zu processes on one GPU but declared %u, so it can use more SMs than its "
+      "compute share; run it with --processes %zu, or --mode isolated",
+      terms.name.data(), count, terms.processes, count);
+}
+
 CUresult report_mps_failure(const ledger::Terms& terms, CUresult error) {
   ledger::Head& head = source.view().head();
   head.last_mps_failure = static_cast<std::int32_t>(error);

@@ -28,6 +28,10 @@ Attachment judge_attachment(const ledger::Terms& terms, CUdevice device, const c
 bool confirm_attachment(Attachment so_far, const Identity& identity, const Listing& before,
                         const Listing& after);
 
+// After this process's first context on a GPU. MPS gives each process a fixed part of the SMs, so
+// one more than the slice declared takes the job over its `compute`.
+void warn_of_extra_process(const ledger::Terms& terms, std::uint32_t compute, std::size_t gpu);
+
 constexpr bool is_mps_error(CUresult result) {
   return result >= CUDA_ERROR_MPS_CONNECTION_FAILED &&
          result <= CUDA_ERROR_MPS_MAX_CONNECTIONS_REACHED;

@@ -1,5 +1,5 @@
-// A machine of jobs that run the real Governor on a virtual clock. Every sleep ends late by a
-// seeded random amount, and the GPU's clock is offset from the host's and drifts.
+// A machine of jobs that run the real Governor on a virtual clock. Calls take time, every sleep
+// ends late by a seeded random amount, and the GPU's clock is offset from the host's and drifts.
 #pragma once
 
 #include <array>
@@ -26,8 +26,12 @@ struct Program {
   std::vector<Nanos> kernels{kMillisecond};  // launched in rotation
   bool one_name = false;                     // they are one function with different arguments
   int streams = 1;                           // used in rotation
-  int sync_every = 0;
-  Nanos pause = 0;  // after each synchronisation
+  Nanos host = 0;                            // before each launch
+  int sync_every = 0;                        // the launches of a step
+  Nanos pause = 0;                           // after each step
+  Nanos period = 0;                          // steps arrive about this often, as requests do
+  Nanos late = 0;         // the members of a collective take turns to start a step this late
+  bool is_timed = false;  // it records an event before each step and after it
   int count = INT32_MAX;
   int gpu = 0;
   int blocked_launches = 0;  // the first ones go to streams that wait for ever, two to each
@@ -35,6 +39,8 @@ struct Program {
   bool events_have_times = true;
   Collective* collective = nullptr;  // of which every `collective_every`th kernel is part
   int collective_every = 1;
+  // Collectives take little time and have a stream of their own, as in data-parallel training.
+  bool overlaps = false;
 };
 
 using Page = std::vector<std::byte>;
@@ -45,10 +51,14 @@ struct Job {
   std::array<Page*, kGpus> pages;
   std::array<Account, kGpus> accounts{};
   std::array<std::atomic<std::uint64_t>, kGpus> busy_ns{};
+  std::array<ledger::HeldTime, kGpus> held{};
   std::vector<class Process*> processes;
 
-  Nanos received() const;
+  Nanos received(std::optional<int> gpu = std::nullopt) const;
   int finished() const;
+  // The length of its first process's steps since the last `measure` began, shortest first.
+  std::vector<Nanos> steps() const;
+  double mean_step() const;
 };
 
 class Machine;
@@ -67,10 +77,13 @@ class Process final : Instruments, PageStore {
 
  private:
   friend Machine;
+  friend Job;
   Nanos next_action() const;
   void act();
   void launch();
-  void enqueue(const Permit& permit, Nanos kernel);
+  std::optional<Permit> ask(const Request& request);
+  void enqueue(const Permit& permit, int stream, Operation kernel);
+  void end_step();
   void watch();
   Usage sample_usage();
 
@@ -98,7 +111,13 @@ class Process final : Instruments, PageStore {
   bool stopped_ = false;
   bool engaged_ = false;
   bool held_ = false;
+  bool is_timing_ = false;
   bool synchronising_ = false;
+  std::vector<Nanos> steps_;
+  Nanos step_began_ = 0;
+  Nanos step_due_ = 0;
+  Nanos spent_ = 0;    // on calls, in this action
+  Nanos free_at_ = 0;  // its two threads share the pacer's lock and the driver's
   Nanos launch_at_;
   Nanos tick_at_ = kNever;
   Nanos announce_at_;
@@ -106,7 +125,8 @@ class Process final : Instruments, PageStore {
 
 class Machine {
  public:
-  explicit Machine(unsigned seed = 1) : random_(seed) {}
+  explicit Machine(unsigned seed = 1, Costs costs = {})
+      : costs_(costs), random_(seed), gpus_{Gpu(costs), Gpu(costs)} {}
 
   Job& add_job(Share share);
   Job& add_job(Share share, const Program& program, int processes = 1);
@@ -114,7 +134,7 @@ class Machine {
 
   void run_for(Nanos time);
   // Runs for `time`, and gives the percentage of it that each job received, oldest first.
-  std::vector<double> measure(Nanos time);
+  std::vector<double> measure(Nanos time, std::optional<int> gpu = std::nullopt);
 
   Page& page(int gpu = 0) { return pages_[gpu]; }
 
@@ -122,6 +142,7 @@ class Machine {
   friend Process;
   Nanos after_sleep(Nanos until);
 
+  Costs costs_;
   std::mt19937_64 random_;
   Nanos now_ = 1000 * kSecond;
   std::array<Gpu, kGpus> gpus_;

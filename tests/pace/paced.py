@@ -12,6 +12,7 @@ from typing import Any
 from support import LIB, Job, Machine, Out
 
 MS = 1_000_000
+FIRST_BUSY_NS = 3200
 NON_BLOCKING = 1
 GLOBAL, THREAD_LOCAL, RELAXED = range(3)
 
@@ -48,8 +49,9 @@ def prepare(job: Job, device: int = 0) -> Job:
     """Gives the job a context, PRELUDE's functions, and the kernels `spin` and `meet`."""
     job.init(device)
     job.spin = job.kernel()
+    job.meet = job.kernel("sim_meet")
     job.eval(PRELUDE)
-    job.eval(f"context, spin, meet = {job.context}, {job.spin}, {job.kernel('sim_meet')}")
+    job.eval(f"context, spin, meet = {job.context}, {job.spin}, {job.meet}")
     return job
 
 
@@ -64,14 +66,25 @@ def limited(machine: Machine, cache: Path, percent: int, device: int = 0, **opti
     return prepare(machine.job(env=env, **options), device)
 
 
-def in_slice(machine: Machine, name: str, *options: str) -> Job:
+def in_slice(machine: Machine, name: str, *options: str, **popen: Any) -> Job:
     run = ("gpuslice", "run", "--name", name, "--mode", "isolated", "--memory", "2G")
-    return prepare(machine.job(*run, *options, "--"))
+    job = prepare(machine.job(*run, *options, "--", **popen))
+    job.slice_directory = job.eval("os.environ['GPUSLICE_SLICE']")
+    return job
 
 
 def least_seconds(work_ms: float, percent: float) -> float:
     """How long that much work takes, less what a job may have saved and may owe at the end."""
-    return (work_ms - 40) / percent / 10
+    least = (work_ms - 40) / percent / 10
+    assert least > 2 * work_ms / 1000, "so little work could take as long with no limit"
+    return least
+
+
+def books(job: Job) -> dict[str, int]:
+    """Nanoseconds from the first GPU's record in a slice's ledger: see ledger/layout.h."""
+    ledger = Path(job.slice_directory) / "ledger"
+    busy, held, balance = struct.unpack_from("qq64xq", ledger.read_bytes(), FIRST_BUSY_NS)
+    return {"balance": balance, "busy": busy, "held": held}
 
 
 def spin_for(job: Job, work_ms: int, stream: int = 0) -> float:

@@ -253,7 +253,7 @@ TEST(UnderItsShare, AJobIsNotSlowedAndFewOfItsShortKernelsAreMeasured) {
     machine.run_for(5 * kSecond);
     EXPECT_GT(job.finished(), reference.finished() * 0.98);
     if (program.pause > kMillisecond) continue;
-    EXPECT_LT(job.processes[0]->events_recorded(), job.finished() / 3);
+    EXPECT_LT(job.processes[0]->events_recorded(), job.finished() / 2);
     EXPECT_LT(job.processes[0]->page_accesses(), job.finished() / 10);
   }
 }

@@ -6,9 +6,11 @@ from pace.paced import (
     MS,
     RELAXED,
     THREAD_LOCAL,
+    books,
     graph_of,
     hami_variables,
     has_pacer_thread,
+    in_slice,
     launch_config,
     least_seconds,
     limited,
@@ -93,12 +95,12 @@ def test_a_green_context_is_paced_and_its_events_are_let_go_before_it_ends(
     job = limited(machine(), tmp_path / "job", 25)
     green = job.ok("cuGreenCtxCreate", Out(), None, 0, 1)
     job.ok("cuCtxSetCurrent", job.ok("cuCtxFromGreenCtx", Out(), green))
-    assert spin_for(job, 60) > least_seconds(60, 25)
+    assert spin_for(job, 100) > least_seconds(100, 25)
     assert job.launch(job.spin, 5 * MS) == 0
     if ending != "cuGreenCtxDestroy":
         job.ok(ending, 0)
     job.ok("cuGreenCtxDestroy", green)
-    assert spin_for(prepare(job), 60) > least_seconds(60, 25)
+    assert spin_for(prepare(job), 100) > least_seconds(100, 25)
     assert job.exit() == 0
 
 
@@ -116,24 +118,33 @@ def test_a_held_thread_keeps_its_context_and_capture_mode(machine, tmp_path):
 def test_a_capture_survives_while_other_launches_are_paced(machine, tmp_path, mode, capturer):
     job = limited(machine(), tmp_path / "job", 25)
     captured, live = new_stream(job), new_stream(job)
-    work = f"lambda: [launch(spin, {2 * MS}, stream={live}) for _ in range(15)]"
+    work = f"lambda: [launch(spin, {2 * MS}, stream={live}) for _ in range(40)]"
+    began = job.eval("time.monotonic()")
     job.ok("cuStreamBeginCapture_v2", captured, mode)
     for _ in range(2):
         assert job.launch(job.spin, MS, stream=captured) == 0
-        assert job.eval(
-            f"({work})()" if capturer == "this thread" else f"in_thread({work}).wait(50)"
-        )
+        if capturer == "this thread":
+            job.eval(f"({work})()")
+        else:
+            assert job.eval(f"in_thread({work}).wait(50)")
+    assert job.eval("time.monotonic()") - began > least_seconds(160, 25)
     graph = job.ok("cuStreamEndCapture", captured, Out())
     assert job.ok("cuGraphGetNodes", graph, None, Out()) == 2
 
 
-def test_captured_launches_neither_wait_nor_cost(machine, tmp_path):
-    job = limited(machine(), tmp_path / "job", 1)
+def test_captured_launches_neither_wait_nor_cost(machine):
+    node = machine()
+    job = in_slice(node, "job", "--compute", "1%")
     stream = new_stream(job)
     job.ok("cuStreamBeginCapture_v2", stream, GLOBAL)
     job.eval(f"for _ in range(1000): launch(spin, {1000 * MS}, stream={stream})")
     graph = job.ok("cuStreamEndCapture", stream, Out())
     assert job.ok("cuGraphGetNodes", graph, None, Out()) == 1000
+    assert books(job) == {"balance": 0, "busy": 0, "held": 0}
+
+    spin_for(job, 20)  # The same figures do move for launches that run.
+    assert books(job)["busy"] > 0
+    assert books(job)["held"] > 0
 
 
 def test_the_legacy_stream_fails_during_a_capture_just_as_it_does_unpaced(machine, tmp_path):
@@ -145,6 +156,24 @@ def test_the_legacy_stream_fails_during_a_capture_just_as_it_does_unpaced(machin
         return job.launch(job.spin, MS), job.status("cuStreamEndCapture", stream, Out())
 
     assert results(limited(node, tmp_path / "job", 25)) == results(prepare(node.job()))
+
+
+@pytest.mark.parametrize(
+    "record", ["cuEventRecord", "cuEventRecord_ptsz", "cuEventRecordWithFlags"]
+)
+def test_a_rest_comes_before_the_event_that_starts_a_timing(machine, tmp_path, record):
+    job = limited(machine(), tmp_path / "job", 5)
+    stream = new_stream(job)
+    start, end, untimed = (job.ok("cuEventCreate", Out(), flags) for flags in (0, 0, 2))
+    spin_for(job, 2)
+    job.eval(f"seconds(1, lambda: launch(spin, {100 * MS}))")
+    flags = (0,) if "Flags" in record else ()
+    job.ok(record, untimed, stream, *flags)
+    assert job.eval(f"seconds(1, lambda: must({record!r}, {start}, {stream}, *{flags}))") > 0.5
+    job.eval(f"for _ in range(3): launch(spin, {2 * MS}, stream={stream})")
+    job.ok(record, end, stream, *flags)
+    job.ok("cuCtxSynchronize")
+    assert job.ok("cuEventElapsedTime", Out("f"), start, end) >= 6
 
 
 def test_a_forked_child_exits_at_once_and_its_parent_stays_limited(machine, tmp_path):

@@ -7,8 +7,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from pace.paced import MS, least_seconds, limited, new_stream, spin_for
+from pace.paced import MS, books, in_slice, least_seconds, limited, new_stream, spin_for
 from support import require, wait_until
+
+NOT_READY = 600
 
 
 def turn_page(directory: Path) -> Path:
@@ -36,15 +38,17 @@ def test_ranks_in_separate_jobs_finish(machine, tmp_path):
     node = machine()
     ranks = [limited(node, tmp_path / name, 50) for name in "ab"]
     for rank in ranks:
-        rank.send("seconds(4, lambda: launch(meet, 1, 2)) > 0")
-    assert all(rank.receive(120) for rank in ranks)
+        rank.send("for _ in range(4): launch(meet, 1, 2)\ncall('cuCtxSynchronize')")
+    assert [rank.receive(120) for rank in ranks] == [(0,), (0,)]
 
 
-def test_a_job_deep_in_debt_still_launches_what_its_running_kernel_waits_for(machine, tmp_path):
-    job = limited(machine(), tmp_path / "job", 1)
+def test_a_job_deep_in_debt_still_launches_what_its_running_kernel_waits_for(machine):
+    job = in_slice(machine(), "job", "--compute", "1%")
     first, second = new_stream(job), new_stream(job)
     job.eval(f"launch(meet, 1, 2, stream={first}); time.sleep(0.3)")
-    job.eval(f"launch(meet, 1, 2, stream={second}); must('cuCtxSynchronize')")
+    wait_until(lambda: books(job)["balance"] < -100 * MS, "the job to be in debt")
+    assert job.launch(job.meet, 1, 2, stream=second) == 0
+    assert job.status("cuCtxSynchronize") == 0
 
 
 def test_a_thread_can_queue_behind_a_kernel_that_it_releases_later(machine, tmp_path):
@@ -52,7 +56,9 @@ def test_a_thread_can_queue_behind_a_kernel_that_it_releases_later(machine, tmp_
     first, second = new_stream(job), new_stream(job)
     job.eval(f"launch(meet, 1, 2, stream={first})")
     job.eval(f"for _ in range(40): launch(spin, 1000, stream={first})")
-    job.eval(f"launch(meet, 1, 2, stream={second}); must('cuCtxSynchronize')")
+    assert job.status("cuStreamQuery", first) == NOT_READY
+    assert job.launch(job.meet, 1, 2, stream=second) == 0
+    assert job.status("cuCtxSynchronize") == 0
 
 
 def test_a_stream_that_waits_for_the_host_does_not_lift_the_limit(machine, tmp_path):
@@ -84,9 +90,9 @@ def test_a_holder_that_dies_stops_or_never_finishes_holds_up_nobody(machine, tmp
     holder.eval("launch(meet, 1, 2)")
     if fate:
         os.kill(pid, fate)
-    # Forty turns: were the holder waited for until the last resort, this would take 200 s.
+    # Forty turns: were the holder waited for until the last resort, each would take 5 s.
     step = f"lambda: (launch(spin, {MS}), must('cuCtxSynchronize'), time.sleep(0.005))"
-    assert neighbour.eval(f"seconds(40, {step})")
+    assert neighbour.eval(f"seconds(40, {step})") < 40
 
 
 @pytest.mark.parametrize("damage", ["garbage", "truncation", "removal"])
@@ -95,7 +101,7 @@ def test_a_damaged_page_neither_crashes_nor_wedges_nor_unlimits(machine, tmp_pat
     jobs = [limited(node, tmp_path / name, 10) for name in "ab"]
     for job in jobs:
         spin_for(job, 2)
-        job.send(f"seconds(50, lambda: launch(spin, {2 * MS}))")
+        job.send(f"seconds(100, lambda: launch(spin, {2 * MS}))")
     page = turn_page(tmp_path)
     generator = random.Random(1)
     with open(page, "r+b", buffering=0) as file:
@@ -107,7 +113,7 @@ def test_a_damaged_page_neither_crashes_nor_wedges_nor_unlimits(machine, tmp_pat
             else:
                 page.unlink(missing_ok=True)
     for job in jobs:
-        assert job.receive() > least_seconds(100, 10) / 2  # Each may take the other for a stranger.
+        assert job.receive() > least_seconds(200, 10) / 2  # Each may take the other for a stranger.
         assert job.exit() == 0
 
 

@@ -22,29 +22,31 @@ namespace {
   X(cuCtxDestroy) X(cuCtxDestroy_v2) X(cuCtxDetach) X(cuCtxSetLimit) X(cuCtxSynchronize) \
   X(cuCtxSynchronize_v2) X(cuDeviceGraphMemTrim) X(cuDevicePrimaryCtxRelease) \
   X(cuDevicePrimaryCtxRelease_v2) X(cuDevicePrimaryCtxReset) X(cuDevicePrimaryCtxReset_v2) \
-  X(cuDevicePrimaryCtxRetain) X(cuDeviceTotalMem) X(cuDeviceTotalMem_v2) X(cuEventSynchronize) \
-  X(cuFuncLoad) X(cuGetProcAddress) X(cuGetProcAddress_v2) X(cuGraphExecDestroy) \
-  X(cuGraphInstantiate) X(cuGraphInstantiateWithFlags) X(cuGraphInstantiateWithParams) \
-  X(cuGraphInstantiateWithParams_ptsz) X(cuGraphInstantiate_v2) X(cuGraphLaunch) \
-  X(cuGraphLaunch_ptsz) X(cuGraphUpload) X(cuGraphUpload_ptsz) X(cuGreenCtxCreate) \
-  X(cuGreenCtxDestroy) X(cuInit) X(cuKernelGetFunction) X(cuLaunch) X(cuLaunchCooperativeKernel) \
-  X(cuLaunchCooperativeKernelMultiDevice) X(cuLaunchCooperativeKernel_ptsz) X(cuLaunchGrid) \
-  X(cuLaunchGridAsync) X(cuLaunchKernel) X(cuLaunchKernelEx) X(cuLaunchKernelEx_ptsz) \
-  X(cuLaunchKernel_ptsz) X(cuLibraryGetGlobal) X(cuLibraryGetKernel) X(cuLibraryGetModule) \
-  X(cuLibraryLoadData) X(cuLibraryLoadFromFile) X(cuLibraryUnload) X(cuMemAlloc) \
-  X(cuMemAllocAsync) X(cuMemAllocAsync_ptsz) X(cuMemAllocFromPoolAsync) \
-  X(cuMemAllocFromPoolAsync_ptsz) X(cuMemAllocManaged) X(cuMemAllocPitch) X(cuMemAllocPitch_v2) \
-  X(cuMemAlloc_v2) X(cuMemCreate) X(cuMemFree) X(cuMemFreeAsync) X(cuMemFreeAsync_ptsz) \
-  X(cuMemFree_v2) X(cuMemGetDefaultMemPool) X(cuMemGetInfo) X(cuMemGetInfo_v2) X(cuMemGetMemPool) \
-  X(cuMemMap) X(cuMemPoolCreate) X(cuMemPoolDestroy) X(cuMemPoolTrimTo) X(cuMemRelease) \
-  X(cuMemRetainAllocationHandle) X(cuMemUnmap) X(cuMipmappedArrayCreate) \
-  X(cuMipmappedArrayDestroy) X(cuModuleGetFunction) X(cuModuleGetGlobal_v2) X(cuModuleLoad) \
-  X(cuModuleLoadData) X(cuModuleLoadDataEx) X(cuModuleLoadFatBinary) X(cuModuleUnload) \
-  X(cuStreamSynchronize) X(cuStreamSynchronize_ptsz) X(nvmlDeviceGetCount) \
-  X(nvmlDeviceGetCount_v2) X(nvmlDeviceGetHandleByIndex) X(nvmlDeviceGetHandleByIndex_v2) \
-  X(nvmlDeviceGetHandleByPciBusId) X(nvmlDeviceGetHandleByPciBusId_v2) \
-  X(nvmlDeviceGetHandleBySerial) X(nvmlDeviceGetHandleByUUID) X(nvmlDeviceGetHandleByUUIDV) \
-  X(nvmlDeviceGetIndex) X(nvmlDeviceGetMemoryInfo) X(nvmlDeviceGetMemoryInfo_v2)
+  X(cuDevicePrimaryCtxRetain) X(cuDeviceTotalMem) X(cuDeviceTotalMem_v2) X(cuEventCreate) \
+  X(cuEventRecord) X(cuEventRecordWithFlags) X(cuEventRecordWithFlags_ptsz) X(cuEventRecord_ptsz) \
+  X(cuEventSynchronize) X(cuFuncLoad) X(cuGetProcAddress) X(cuGetProcAddress_v2) \
+  X(cuGraphExecDestroy) X(cuGraphInstantiate) X(cuGraphInstantiateWithFlags) \
+  X(cuGraphInstantiateWithParams) X(cuGraphInstantiateWithParams_ptsz) X(cuGraphInstantiate_v2) \
+  X(cuGraphLaunch) X(cuGraphLaunch_ptsz) X(cuGraphUpload) X(cuGraphUpload_ptsz) \
+  X(cuGreenCtxCreate) X(cuGreenCtxDestroy) X(cuInit) X(cuKernelGetFunction) X(cuLaunch) \
+  X(cuLaunchCooperativeKernel) X(cuLaunchCooperativeKernelMultiDevice) \
+  X(cuLaunchCooperativeKernel_ptsz) X(cuLaunchGrid) X(cuLaunchGridAsync) X(cuLaunchKernel) \
+  X(cuLaunchKernelEx) X(cuLaunchKernelEx_ptsz) X(cuLaunchKernel_ptsz) X(cuLibraryGetGlobal) \
+  X(cuLibraryGetKernel) X(cuLibraryGetModule) X(cuLibraryLoadData) X(cuLibraryLoadFromFile) \
+  X(cuLibraryUnload) X(cuMemAlloc) X(cuMemAllocAsync) X(cuMemAllocAsync_ptsz) \
+  X(cuMemAllocFromPoolAsync) X(cuMemAllocFromPoolAsync_ptsz) X(cuMemAllocManaged) \
+  X(cuMemAllocPitch) X(cuMemAllocPitch_v2) X(cuMemAlloc_v2) X(cuMemCreate) X(cuMemFree) \
+  X(cuMemFreeAsync) X(cuMemFreeAsync_ptsz) X(cuMemFree_v2) X(cuMemGetDefaultMemPool) \
+  X(cuMemGetInfo) X(cuMemGetInfo_v2) X(cuMemGetMemPool) X(cuMemMap) X(cuMemPoolCreate) \
+  X(cuMemPoolDestroy) X(cuMemPoolTrimTo) X(cuMemRelease) X(cuMemRetainAllocationHandle) \
+  X(cuMemUnmap) X(cuMipmappedArrayCreate) X(cuMipmappedArrayDestroy) X(cuModuleGetFunction) \
+  X(cuModuleGetGlobal_v2) X(cuModuleLoad) X(cuModuleLoadData) X(cuModuleLoadDataEx) \
+  X(cuModuleLoadFatBinary) X(cuModuleUnload) X(cuStreamSynchronize) X(cuStreamSynchronize_ptsz) \
+  X(nvmlDeviceGetCount) X(nvmlDeviceGetCount_v2) X(nvmlDeviceGetHandleByIndex) \
+  X(nvmlDeviceGetHandleByIndex_v2) X(nvmlDeviceGetHandleByPciBusId) \
+  X(nvmlDeviceGetHandleByPciBusId_v2) X(nvmlDeviceGetHandleBySerial) X(nvmlDeviceGetHandleByUUID) \
+  X(nvmlDeviceGetHandleByUUIDV) X(nvmlDeviceGetIndex) X(nvmlDeviceGetMemoryInfo) \
+  X(nvmlDeviceGetMemoryInfo_v2)
 // clang-format on
 
 #define GPUSLICE_NAME(function) #function,

@@ -82,4 +82,11 @@ Nanos Timeline::claim(Nanos begin, Nanos end, Nanos now) {
   return cells * kCell;
 }
 
+void Books::note_held(Nanos begin, Nanos end) const {
+  const Nanos counted_to = held.counted_to.exchange(end, kRelaxed);
+  if (is_within(counted_to, kSecond, end)) begin = std::max(begin, counted_to);
+  // A launch that is held looks up every few milliseconds, so a long interval is a stopped process.
+  if (begin < end) held.total_ns.fetch_add(std::min(end - begin, kAbsence), kRelaxed);
+}
+
 }  // namespace gpuslice::quota::pace

@@ -1,5 +1,6 @@
 // What the processes of one job share about their use of one GPU. It lives in the job's ledger.
 //
+// Processes of different releases share it, so its layout and meaning are fixed.
 // Zeros are a valid start. There is no lock: a process may die between any two instructions, which
 // costs the job at most the update that it was making. Whatever is read is bounded before use.
 #pragma once
@@ -8,6 +9,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include "ledger/layout.h"
 #include "quota/pace/units.h"
 
 namespace gpuslice::quota::pace {
@@ -61,11 +63,16 @@ class Timeline {
 struct StallBoard {
   std::atomic<Nanos> reported_at;
   std::atomic<Nanos> overdue;        // by how much
-  std::atomic<Nanos> outlasted;      // when it was last known to be unfinished, less its usual time
+  std::atomic<Nanos> outlasted;      // when it was last known to be unfinished
   std::atomic<Nanos> kept_out_at;    // when a launch was last waiting for credit or a turn
-  std::atomic<Nanos> released_at;    // when such a launch last went
+  std::atomic<Nanos> released_at;    // when a launch last went by a pass
   std::atomic<Nanos> ranks_seen_at;  // when one last went for the sake of another stream
   std::atomic<Nanos> rest_ends;      // a job with ranks rests on all its GPUs until then
+
+  // Whether the job has needed a pass of late.
+  bool has_ranks(Nanos now) const {
+    return is_within(ranks_seen_at.load(std::memory_order_relaxed), 2 * Credit::kLongestRest, now);
+  }
 };
 
 struct Account {
@@ -76,5 +83,16 @@ struct Account {
   Timeline timeline;
 };
 static_assert(sizeof(Account) == 256);
+
+// The job's shared state for one GPU.
+struct Books {
+  Account& account;
+  StallBoard& stalls;
+  std::atomic<std::uint64_t>& busy_ns;
+  ledger::HeldTime& held;
+
+  // Counts the part of an interval that no other thread of the job has counted.
+  void note_held(Nanos begin, Nanos end) const;
+};
 
 }  // namespace gpuslice::quota::pace

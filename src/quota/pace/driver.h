@@ -5,7 +5,7 @@
 
 #include "quota/gpu.h"
 #include "quota/pace/meter.h"
-#include "quota/pace/unpaced_programs.h"
+#include "quota/pace/strangers.h"
 #include "quota/real.h"
 
 namespace gpuslice::quota::pace {

@@ -1,65 +1,60 @@
 // Decides when one process may launch on one GPU.
 //
-// A launch goes when the job has credit or may borrow, has the turn, and has little enough queued
-// on that stream. It is paid for in advance by estimate, and settled by measurement. stalls.h
-// has the one exception.
+// A launch needs credit, unless the job may borrow. A *light* process, whose kernels are short and
+// whose queue stays short, needs nothing more: it *visits* during other jobs' turns. A *heavy* one
+// needs the turn, and may queue only so far ahead. stalls.h has the one exception.
 //
 // The governor never sleeps, and knows the world only through Instruments and a PageStore, so tests
 // run it on a virtual clock. Not thread-safe.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <optional>
 
-#include "quota/pace/account.h"
-#include "quota/pace/meter.h"
+#include "quota/pace/cashier.h"
 #include "quota/pace/stalls.h"
-#include "quota/pace/turn.h"
-#include "quota/pace/turn_page.h"
-#include "quota/pace/units.h"
-#include "quota/pace/unpaced_programs.h"
 
 namespace gpuslice::quota::pace {
 
-// Leave to launch. If `measured` is set, record its events around the launch and call `launched`.
+struct Request {
+  Stream stream;
+  KernelKey kernel;  // 0 if nothing is launched: the program is about to time its next launches
+};
+
+// Leave to launch. If there is a sample, record its events around the launch and call `launched`.
 struct Permit {
-  Launch* measured;
+  Sample* sample;
 };
 
 enum class Outcome {
   kMeasured,
-  kUnmeasured,  // it ran, but the driver refused one of its events; the advance is its price
+  kUnmeasured,  // it ran, but the driver refused one of its events; its price stands
   kNotRun,
 };
 
-// The job's shared state for this GPU.
-struct Books {
-  Account& account;
-  StallBoard& stalls;
-  std::atomic<std::uint64_t>& busy_ns;
-};
-
-class Governor final : private Payer {
+class Governor {
  public:
+  // How long a process that is not idle may go without a tick.
+  static constexpr Nanos kSlowestTick = 8 * kMillisecond;
+
   // `seed` must differ between processes.
   Governor(Instruments& instruments, PageStore& store, Books books, std::uint64_t seed);
 
   void set_share(Share share);
 
-  // The quick way in: no system call and no query. If it refuses, call `hold`, then `retry` until
-  // that succeeds.
+  // The quick way in: no system call and no query. After a refusal the launch is held: call `retry`
+  // until that succeeds. It sets `retry_at`, and a ring of the bell is reason to come back sooner.
   std::optional<Permit> admit(const Request& request);
-  void hold();
-  // On a refusal, sets `retry_at`. A ring of the bell is reason to come back sooner.
   std::optional<Permit> retry(const Request& request, Nanos& retry_at);
-  void launched(Launch& launch, Outcome outcome);
+  void launched(Sample& sample, Outcome outcome);
+  // The program is about to record an event that has a time. True if that seems to be the first of
+  // a pair; the caller then asks leave with no kernel, so that any wait comes before the event.
+  bool begins_timing();
 
-  // Measures, and keeps or hands on the turn. Returns when to call again, or kNever for "after the
-  // next launch".
-  Nanos tick();
-  // Whether a held launch is doing what `tick` would.
-  bool is_holding_launch() const { return held_ != 0; }
+  // Measures, and keeps or hands on the turn.
+  void tick();
+  // When to tick again, or kNever for "after the next launch that is held".
+  Nanos next_tick() const;
 
   // Whether NVML's view would help: the job is being held back, and no rival explains why.
   bool suspects_strangers();
@@ -67,43 +62,45 @@ class Governor final : private Payer {
 
   // As TurnPage's and Meter's.
   bool announce();
-  // None while nobody would ring it.
-  std::optional<std::uint32_t> bell() const {
-    return turn_.is_seated() ? std::optional(page_.bell()) : std::nullopt;
-  }
+  std::uint32_t bell() const { return page_.bell(); }
   std::uint32_t job() const { return page_.job(); }
   void forget(std::optional<ContextHandle> context);
   // For a process that is ending.
   void leave();
 
  private:
-  void pay(Launch& launch, Nanos begin, Nanos end) override;
-  void settle(Launch& launch) override;
-
+  std::optional<Permit> decide(const Request& request, Nanos now);
+  Permit permit(Lane& lane, const Price& price, Standing standing, Nanos now);
   std::optional<Precedence> precedence(Nanos now);
-  Nanos saving_time(Nanos now) const;
   Nanos rest_left(Nanos now);
+  bool is_heavy(Nanos now) const { return now < heavy_until_ || turn_.bars_visits(now); }
+  bool wants_turn(bool needs_it, Nanos now) const;
   Nanos horizon(Nanos now) const;
-  int draw_weight(const Request& request, const Backlog& lane, Nanos now);
-  Permit permit(const Request& request, int weight, std::optional<Precedence> place, Nanos now);
-  void charge_for_gap(Nanos earliest, Nanos end);
-  Nanos next_retry(const Request& request, Nanos now);
-  Nanos next_tick(Nanos now) const;
+  void pay_for_idling(Nanos now);
+  Nanos wait_for_gpu(Nanos now) const;
 
   Instruments& instruments_;
   Books books_;
   Credit& credit_;
   TurnPage page_;
   Turn turn_;
+  Prices prices_;
   Meter meter_;
+  Cashier cashier_;
   Stalls stalls_;
-  UnpacedPrograms unpaced_;
   Share share_{};
   int held_ = 0;
-  bool waking_ = false;
+  Nanos held_since_ = 0;
+  Nanos heavy_until_ = 0;
+  Nanos launched_at_ = 0;
+  Standing standing_ = Standing::kInTurn;  // of the latest launch
+  Nanos visited_ = 0;                      // the price of all its visits
+  bool is_waking_ = false;                 // back from being idle, with credit to spare
+  bool is_brisk_ = true;                   // its last pause was shorter than kGrace
+  Nanos idling_paid_to_ = 0;
+  Nanos timing_began_ = kNever;
+  Nanos timing_left_ = 0;
   Nanos kept_out_at_ = 0;
-  Nanos intruded_at_ = 0;  // when a kernel was last stretched by another job's
-  std::uint64_t random_;
 };
 
 }  // namespace gpuslice::quota::pace

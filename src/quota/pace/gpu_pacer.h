@@ -19,15 +19,16 @@ class GpuPacer {
   // Whether launches on this GPU must be admitted.
   bool is_engaged() const { return share().is_fraction() || has_company_; }
 
-  // Waits for as long as it takes. Sets `was_held` if it did not go at once.
-  Permit admit(const Request& request, bool& was_held);
-  void launched(Launch& launch, Outcome outcome);
+  // Waits for as long as it takes. Sets `needs_watcher` if that must tick sooner than it means to.
+  Permit admit(const Request& request, bool& needs_watcher);
+  void launched(Sample& sample, Outcome outcome);
+  bool begins_timing();
   void forget(std::optional<CUcontext> context);
 
   // The rest are for the watcher.
   struct Alarm {
     Nanos at;  // kNever if there is nothing to do until a launch has been held
-    std::optional<std::uint32_t> bell;
+    std::uint32_t bell;
   };
   Alarm tick();
   void sleep(const Alarm& alarm) const { page_.sleep(alarm.bell, governor_.job(), alarm.at); }
@@ -35,6 +36,8 @@ class GpuPacer {
   void rouse() { page_.wake(governor_.job()); }
   void announce();
   void look_for_strangers();
+  // Tells the user, once.
+  void warn_if_starving();
   void leave();
 
  private:
@@ -48,6 +51,9 @@ class GpuPacer {
   std::atomic<bool> has_company_ = false;
   std::atomic<Nanos> announced_at_ = 0;
   Nanos sampled_at_ = 0;
+  Nanos watched_at_ = kNever;  // the watcher's next tick
+  Nanos judged_at_ = 0;
+  std::uint64_t held_when_judged_ = 0;
   Lock lock_;
   DriverInstruments instruments_;
   Governor governor_;

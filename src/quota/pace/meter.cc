@@ -7,87 +7,138 @@
 namespace gpuslice::quota::pace {
 namespace {
 
-constexpr Nanos kPatienceWithNewKernel = 50 * kMillisecond;
-constexpr Nanos kSlowCall = 100 * kMicrosecond;
-// A lane whose first launch takes longer to start is waiting for something other than the GPU.
+constexpr Nanos kSampleEvery = kMillisecond;
+constexpr Nanos kPatienceWithNewKernel = 25 * kMillisecond;
+// An event on an idle stream happens within this time of the call that records it.
+constexpr Nanos kPromptStart = 20 * kMicrosecond;
+constexpr Nanos kSlowCall = 50 * kMicrosecond;
+// A lane whose first sample takes longer to start is waiting for something other than the GPU.
 constexpr Nanos kLongestStart = 20 * kMillisecond;
 // More than two crystals differ by.
 constexpr Nanos kDriftDivisor = 2000;
 
 }  // namespace
 
-Meter::Meter(Instruments& instruments) : instruments_(instruments) {
-  for (int i = 0; i < kCapacity; ++i) order_[i] = &launches_[i];
+Meter::Meter(Instruments& instruments, Prices& prices, std::uint64_t seed)
+    : instruments_(instruments), prices_(prices), random_(seed) {
+  for (int i = 0; i < kCapacity; ++i) order_[i] = &samples_[i];
 }
 
-// Offers the launches in flight to `retires` in order, and keeps the order of those that stay.
+// Offers the samples in flight to `retires` in order, and keeps the order of those that stay.
 template <typename Predicate>
 void Meter::retire_if(Predicate retires) {
   int kept = 0;
   for (int i = 0; i < in_flight_; ++i) {
-    if (!retires(*order_[i])) std::swap(order_[kept++], order_[i]);
+    if (Sample& sample = *order_[i]; retires(sample)) {
+      --sample.lane->samples;
+      if (sample.is_new) --sample.lane->new_kernels;
+    } else {
+      std::swap(order_[kept++], order_[i]);
+    }
   }
   in_flight_ = kept;
 }
 
-Launch* Meter::open(const Request& request, Payment payment, Nanos now) {
-  const Lane lane = request.lane;
+Lane& Meter::lane_of(Stream stream, Nanos now) {
+  const std::span lanes = std::span(lanes_).first(lane_count_);
+  auto found = std::ranges::find(lanes, stream, &Lane::stream);
+  if (found != lanes.end()) return *found;
+  const Nanos unused_since = lane_count_ == lanes_.size() ? kNever : now - kSecond;
+  found = std::ranges::find_if(
+      lanes, [&](const Lane& lane) { return lane.samples == 0 && lane.free_at < unused_since; });
+  return (found != lanes.end() ? *found : lanes_[lane_count_++]) = {.stream = stream};
+}
+
+Nanos Meter::advance_for(const Lane& lane, const Price& price, Nanos now) const {
+  const Nanos ends = std::max(lane.free_at, now) + price.expected();
+  return std::clamp<Nanos>(ends - drains_at_, 0, price.expected());
+}
+
+Sample* Meter::add(Lane& lane, const Price& price, Standing standing, Nanos now) {
+  const Nanos cost = price.expected();
+  const Nanos advance = advance_for(lane, price, now);
+  const bool found_dry = lane.free_at <= now;
+  if (lane.stretch.price == 0) lane.stretch.began = now;
+  lane.stretch.ran_dry |= found_dry;
+  // The host's time counts too, so a stream that is seldom used, as for collectives, is all
+  // samples.
+  lane.until_sample -= std::max(cost, now - lane.launched_at);
+  lane.launched_at = now;
+  lane.total += cost;
+  lane.free_at = std::max(lane.free_at, now) + cost;
+  drains_at_ = std::max(drains_at_, lane.free_at);
+
+  const bool is_due = lane.until_sample <= 0 || price.needs_sample();
+  Sample* sample = is_due ? equip(lane.stream.context) : nullptr;
+  if (sample == nullptr) {
+    lane.stretch.standing = standing;
+    lane.stretch.price += cost;
+    lane.stretch.advance += advance;
+    return nullptr;
+  }
+  // At random, so as not to fall into step with the program's loop.
+  lane.until_sample = kSampleEvery / 2 + static_cast<Nanos>(mix(++random_, 0) % kSampleEvery);
+  *sample = {.start = sample->start,
+             .end = sample->end,
+             .context = sample->context,
+             .lane = &lane,
+             .kernel = price.key,
+             .standing = standing,
+             .price = cost,
+             .advance = advance,
+             .stretch = std::exchange(lane.stretch, {}),
+             .lane_total = lane.total,
+             .opened_at = now,
+             .not_before = now,
+             .is_new = price.runs == 0,
+             .found_dry = found_dry,
+             .follows_unpaced = has_unpaced_};
+  ++in_flight_;
+  ++lane.samples;
+  if (sample->is_new) ++lane.new_kernels;
+  return sample;
+}
+
+// Makes the first spare sample one that has events of this context.
+Sample* Meter::equip(ContextHandle context) {
   const std::span spares = std::span(order_).subspan(in_flight_);
   if (spares.empty()) return nullptr;
-  const auto suitable = std::ranges::find_if(spares, [&](const Launch* spare) {
-    return spare->lane.context == lane.context || spare->lane.context == nullptr;
+  const auto suitable = std::ranges::find_if(spares, [&](const Sample* spare) {
+    return spare->context == context || spare->context == nullptr;
   });
   if (suitable != spares.end()) std::swap(*suitable, spares.front());
-  Launch& launch = *spares.front();
-  if (!equip(launch, lane.context)) return nullptr;
-
-  const KernelTime& time = times_[request.kernel];
-  launch = {.start = launch.start,
-            .end = launch.end,
-            .lane = lane,
-            .kernel = request.kernel,
-            .payment = payment,
-            .estimate = time.typical * payment.weight,
-            .patience = time.unaided == 0 ? kPatienceWithNewKernel : 2 * time.unaided,
-            .opened_at = now,
-            .not_before = now,
-            .follows_unpaced = has_unpaced_};
-  ++in_flight_;
-  return &launch;
+  Sample& sample = *spares.front();
+  if (sample.context != context) strip(sample);
+  sample.context = context;
+  if (sample.start == nullptr) sample.start = instruments_.create(context);
+  if (sample.end == nullptr) sample.end = instruments_.create(context);
+  return sample.start != nullptr && sample.end != nullptr ? &sample : nullptr;
 }
 
-bool Meter::equip(Launch& launch, ContextHandle context) {
-  if (launch.lane.context != context) strip(launch);
-  launch.lane.context = context;
-  if (launch.start == nullptr) launch.start = instruments_.create(context);
-  if (launch.end == nullptr) launch.end = instruments_.create(context);
-  return launch.start != nullptr && launch.end != nullptr;
-}
-
-void Meter::strip(Launch& launch) {
-  for (Event event : {launch.start, launch.end}) {
+void Meter::strip(Sample& sample) {
+  for (Event event : {sample.start, sample.end}) {
     if (event != nullptr) instruments_.destroy(event);
   }
-  launch = {};
+  sample = {};
 }
 
-void Meter::commit(Launch& launch, Nanos now) {
-  launch.launched_at = now;
+void Meter::commit(Sample& sample) {
+  sample.is_committed = true;
   // Never twice running: under CUDA_LAUNCH_BLOCKING the call is slow because the kernel is.
-  const bool slow = now - launch.opened_at > kSlowCall;
-  launch.slow_call = !std::exchange(times_[launch.kernel].launch_was_slow, slow) && slow;
+  const bool slow = sample.closed_at - sample.opened_at > kSlowCall;
+  sample.slow_call = !std::exchange(prices_[sample.kernel].call_was_slow, slow) && slow;
 }
 
-void Meter::cancel(Launch& launch) {
-  retire_if([&](const Launch& other) { return &other == &launch; });
+void Meter::cancel(Sample& sample) {
+  retire_if([&](const Sample& other) { return &other == &sample; });
 }
 
 void Meter::forget(std::optional<ContextHandle> context) {
   const auto is_ending = [&](ContextHandle other) { return context.value_or(other) == other; };
   // One that is still open belongs to another thread, and shows that the context is staying.
-  retire_if([&](const Launch& one) { return is_ending(one.lane.context) && one.launched_at != 0; });
-  for (Launch* spare : std::span(order_).subspan(in_flight_)) {
-    if (is_ending(spare->lane.context)) strip(*spare);
+  retire_if([&](const Sample& one) { return is_ending(one.context) && one.is_committed; });
+  for (Sample* spare : std::span(order_).subspan(in_flight_)) {
+    if (is_ending(spare->context)) strip(*spare);
   }
   for (Anchor& anchor : anchors_) {
     if (!is_ending(anchor.context)) continue;
@@ -96,73 +147,109 @@ void Meter::forget(std::optional<ContextHandle> context) {
   }
 }
 
-void Meter::poll(Payer& payer, Nanos released_at) {
-  std::array<Lane, kCapacity> unfinished;
-  auto last = unfinished.begin();
-  retire_if([&](Launch& launch) {
-    if (std::find(unfinished.begin(), last, launch.lane) != last) return false;
-    if (launch.launched_at != 0 && advance(launch, payer, released_at)) return true;
-    *last++ = launch.lane;
-    return false;
+void Meter::poll(Payer& payer, int crowd) {
+  const std::span lanes = std::span(lanes_).first(lane_count_);
+  for (Lane& lane : lanes) lane.slowest = lane.overdue = 0;
+  drains_at_ = 0;
+  overdue_.reset();
+  retire_if([&](Sample& sample) {
+    if (sample.lane->slowest != 0) return false;
+    const Nanos now = instruments_.now();
+    const bool is_over = sample.is_committed && !instruments_.is_pending(sample.end);
+    is_over ? finish(sample, payer) : watch(sample, payer, crowd, now);
+    return is_over;
   });
+  for (Lane& lane : lanes) {
+    if (lane.samples != 0) continue;
+    drains_at_ = std::max(drains_at_, lane.free_at);
+    // No sample follows the last launches before a pause, so the forecast must do for them.
+    if (lane.free_at > instruments_.now()) continue;
+    const Nanos began = std::max(lane.stretch.began, lane.finished_at);
+    payer.pay_stretch(std::exchange(lane.stretch, {}), std::min(began, lane.free_at), lane.free_at);
+  }
 }
 
-// Reports the progress of the first launch in a lane. True if it is over.
-bool Meter::advance(Launch& launch, Payer& payer, Nanos released_at) {
-  const Nanos asked_at = instruments_.now();
-  if (!instruments_.is_pending(launch.end)) {
-    finish(launch, payer, released_at);
-    return true;
-  }
-  if (launch.first_since == 0) launch.first_since = std::max(launch.launched_at, last_finish_);
-  if (launch.started_at == 0) {
-    if (instruments_.is_pending(launch.start)) {
-      launch.not_before = asked_at;
-      return false;
+// Follows a lane's first sample, which had not ended at `now`.
+void Meter::watch(Sample& sample, Payer& payer, int crowd, Nanos now) {
+  Lane& lane = *sample.lane;
+  if (sample.first_since == 0) sample.first_since = std::max(sample.opened_at, lane.finished_at);
+  if (sample.began == 0 && sample.is_committed) {
+    if (instruments_.is_pending(sample.start)) {
+      sample.not_before = now;
+    } else {
+      begin(sample, payer, start_time(sample, instruments_.now()));
     }
-    launch.started_at = start_time(launch, instruments_.now());
-    launch.reported_to = std::max(launch.started_at, launch.slow_call ? launch.launched_at : 0);
   }
-  launch.running_at = asked_at;
-  if (launch.reported_to < asked_at) {
-    payer.pay(launch, std::exchange(launch.reported_to, asked_at), asked_at);
+  const bool is_running = sample.began != 0;
+  if (is_running) sample.running_at = now;
+  if (is_running && sample.reported_to < now) {
+    payer.pay(sample, std::exchange(sample.reported_to, now), now);
   }
-  return false;
+
+  const Price& price = prices_[sample.kernel];
+  const Nanos since = is_running ? sample.began : sample.first_since + 2 * sample.stretch.price;
+  lane.slowest = sample.kernel;
+  const Nanos usual = price.runs == 0 ? kPatienceWithNewKernel : price.least;
+  lane.overdue = now - since - (2 + crowd) * usual - crowd * kHardwareSlice;
+  // Until the next poll can say more, a sample that is late is taken to be about to end.
+  const Nanos ends = std::max((is_running ? sample.began : now) + sample.price, now + kSlowCall);
+  const Nanos forecast = ends + lane.total - sample.lane_total;
+  lane.free_at = is_running ? forecast : std::max(lane.free_at, forecast);
+  if (is_running && lane.overdue > overdue_) {
+    overdue_ = lane.overdue;
+    usual_ = usual;
+  }
+  if (is_running || sample.follows_unpaced || now - sample.first_since < kLongestStart) {
+    drains_at_ = std::max(drains_at_, lane.free_at);
+  }
 }
 
-void Meter::finish(Launch& launch, Payer& payer, Nanos released_at) {
-  const std::optional<Nanos> elapsed = instruments_.elapsed(launch.start, launch.end);
-  if (!elapsed || *elapsed < 0) return;  // The advance stands as its price.
-  launch.not_before = std::max(launch.not_before, launch.running_at - *elapsed);
-  const Nanos start = start_time(launch, instruments_.now() - *elapsed);
-  const Nanos end = start + *elapsed;
+// The first event happened at `start`. On an idle stream the kernel began later, when its call had
+// been made, and for a kernel of a few microseconds that is much of what the events measure.
+void Meter::begin(Sample& sample, Payer& payer, Nanos start) {
+  const Nanos stretch_began = std::max(sample.stretch.began, sample.lane->finished_at);
+  payer.pay_stretch(sample.stretch, std::min(stretch_began, start), start);
+  const Nanos call = sample.launched_at - sample.started_call;
+  const bool was_idle = sample.found_dry && start - sample.opened_at < kPromptStart;
+  sample.began = start + (was_idle && call < kPromptStart ? call : 0);
+  sample.reported_to = std::max(sample.began, sample.slow_call ? sample.closed_at : 0);
+}
 
-  KernelTime& time = times_[launch.kernel];
-  Nanos begin = start;
-  if (launch.slow_call && start < launch.launched_at) {
-    // The kernel started at some moment of the call; suppose that it took its usual time.
-    begin = std::max(start, std::min(launch.launched_at, end - time.typical));
-  } else {
-    time.learn(*elapsed, end - std::max<Nanos>(released_at, 0));
+void Meter::finish(Sample& sample, Payer& payer) {
+  const std::optional<Nanos> elapsed = instruments_.elapsed(sample.start, sample.end);
+  if (!elapsed || *elapsed < 0) return;  // The prices stand.
+  sample.not_before = std::max(sample.not_before, sample.running_at - *elapsed);
+  const Nanos start = start_time(sample, instruments_.now() - *elapsed);
+  const Nanos end = start + *elapsed;
+  const bool was_seen_running = sample.began != 0;
+  if (!was_seen_running) begin(sample, payer, start);
+  if (sample.slow_call && !was_seen_running) {
+    // The kernel ran at some moment of the calls; suppose that it took its usual time.
+    sample.reported_to = std::max(start, std::min(sample.closed_at, end - sample.price));
   }
-  payer.pay(launch, std::min(launch.started_at != 0 ? launch.reported_to : begin, end), end);
-  payer.settle(launch);
-  last_finish_ = std::max(last_finish_, end);
+  payer.pay(sample, std::min(sample.reported_to, end), end);
+  sample.slow_call &= start < sample.closed_at;
+  payer.settle(sample, std::max(end - sample.began, kMicrosecond), end);
+
+  Lane& lane = *sample.lane;
+  const Nanos behind = lane.total - sample.lane_total;
+  lane.finished_at = end;
+  lane.free_at = std::max(end + behind, std::min(lane.free_at, lane.launched_at + behind));
   has_unpaced_ = false;
 
-  Anchor& anchor = anchor_of(launch.lane.context);
-  std::swap(anchor.event, launch.end);
+  Anchor& anchor = anchor_of(sample.context);
+  std::swap(anchor.event, sample.end);
   anchor.time = end;
 }
 
 // The two clocks are tied only by cause and effect: an event happens after it is recorded and
 // before it is seen. The first bound is the tight one, so the anchors are made to drift early, and
 // are pushed forward whenever they would break it.
-Nanos Meter::start_time(const Launch& launch, Nanos latest) {
-  const Anchor& anchor = anchor_of(launch.lane.context);
-  Nanos time = launch.not_before;
+Nanos Meter::start_time(const Sample& sample, Nanos latest) {
+  const Anchor& anchor = anchor_of(sample.context);
+  Nanos time = sample.not_before;
   if (anchor.event != nullptr) {
-    const std::optional<Nanos> offset = instruments_.elapsed(anchor.event, launch.start);
+    const std::optional<Nanos> offset = instruments_.elapsed(anchor.event, sample.start);
     if (offset) time = std::max(time, anchor.time + *offset - *offset / kDriftDivisor);
   }
   return std::min(time, latest);
@@ -176,37 +263,8 @@ Meter::Anchor& Meter::anchor_of(ContextHandle context) {
   return oldest = {.context = context};
 }
 
-Backlog Meter::backlog(Nanos now, std::optional<Lane> lane) const {
-  Backlog backlog{};
-  bool may_be_spinning = false;
-  for (const Launch* launch : std::span(order_).first(in_flight_)) {
-    if (lane && launch->lane != *lane) continue;
-    ++backlog.launches;
-    if (launch->estimate == 0) ++backlog.new_kernels;
-    const Nanos ran = launch->started_at != 0 ? now - launch->started_at : 0;
-    backlog.remaining += std::max<Nanos>(0, launch->estimate - ran);
-    const Nanos overdue = now - launch->first_since - launch->patience;
-    if (launch->may_be_running() && overdue > 0) may_be_spinning = true;
-    if (launch->first_since != 0 && (backlog.slowest == 0 || overdue > backlog.overdue)) {
-      backlog.overdue = overdue;
-      backlog.slowest = launch->kernel;
-    }
-  }
-  backlog.is_blocked = backlog.overdue > 0 && !may_be_spinning;
-  return backlog;
-}
-
-bool Meter::is_busy(Nanos now) const {
-  return std::ranges::any_of(std::span(order_).first(in_flight_), [&](const Launch* launch) {
-    const bool is_next = launch->first_since != 0 && now - launch->first_since < kLongestStart;
-    return launch->launched_at == 0 || launch->may_be_running() || is_next;
-  });
-}
-
 void Meter::mark_stalled() {
-  for (Launch* launch : std::span(order_).first(in_flight_)) launch->stalled = true;
+  for (Sample* sample : std::span(order_).first(in_flight_)) sample->stalled = true;
 }
-
-bool Meter::has_stalled() const { return in_flight_ != 0 && order_.front()->stalled; }
 
 }  // namespace gpuslice::quota::pace

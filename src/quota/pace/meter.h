@@ -1,8 +1,8 @@
-// The launches that one process has in flight on one GPU, and when each of them really ran.
+// What one process has in flight on one GPU: forecast from prices, and corrected by samples.
 //
-// A measured launch lies between two events on its own stream. Their times are put on the host's
-// clock, so that the intervals of different streams, contexts and processes can be compared.
-// Not thread-safe. Nothing here waits for the GPU.
+// About once a millisecond on each stream, a launch is a *sample* and lies between two events. The
+// launches since the previous sample are its *stretch*. Events' times are put on the host's clock,
+// so that streams and processes can be compared. Not thread-safe. Nothing here waits for the GPU.
 #pragma once
 
 #include <array>
@@ -10,7 +10,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "quota/pace/kernel_times.h"
+#include "quota/pace/prices.h"
 #include "quota/pace/units.h"
 
 struct CUctx_st;
@@ -34,101 +34,116 @@ class Instruments {
   ~Instruments() = default;
 };
 
-// A stream, in which launches run in order.
-struct Lane {
+struct Stream {
   ContextHandle context;
-  std::uintptr_t stream;
-  bool operator==(const Lane&) const = default;
+  std::uintptr_t handle;
+  bool operator==(const Stream&) const = default;
 };
 
-struct Request {
-  Lane lane;
-  KernelKey kernel;
+// On what footing a launch went. The meter only carries it.
+enum class Standing { kInTurn, kVisiting, kBorrowing };
+
+struct Stretch {
+  Nanos price;
+  Nanos advance;      // less, where other streams were forecast to keep the GPU busy anyway
+  Standing standing;  // of its last launch
+  Nanos began;        // when its first launch was made
+  bool ran_dry;  // by the forecast, the stream waited for the host before it reached the sample
 };
 
-// How a launch is being paid for. The meter only carries it.
-struct Payment {
-  Nanos advance;   // what was taken from the job's credit beforehand, and is not yet used up
-  int weight;      // it stands for this many launches, of which the others are not measured
-  Nanos measured;  // so far
-  bool borrowed;   // from time that no guarantee claims
+// The meter's view of a stream.
+struct Lane {
+  Stream stream;
+  Nanos free_at;  // the forecast of when all that is queued will have run
+  Nanos launched_at;
+  Nanos finished_at;  // its latest sample
+  Nanos total;        // the price of all its launches
+  Nanos until_sample;
+  Stretch stretch;
+  int samples;        // in flight
+  int new_kernels;    // of those, the ones that have no price
+  Nanos overdue;      // how far the first is beyond any time that it could need
+  KernelKey slowest;  // its kernel; 0 if the last poll found no sample pending
 };
 
-struct Launch {
-  // The caller records `start` before the launch and `end` after it.
+struct Sample {
+  // The caller records `start` before the launch and `end` after it, and notes when each of the
+  // three calls returned.
   Event start;
   Event end;
+  Nanos started_call;
+  Nanos launched_at;
+  Nanos closed_at;
 
-  Lane lane;
+  ContextHandle context;
+  Lane* lane;
   KernelKey kernel;
-  Payment payment;
-  Nanos estimate;  // 0 if the kernel is new
-  Nanos patience;  // how long it may be first in its lane before it is overdue
+  Standing standing;
+  Nanos price;
+  Nanos advance;
+  Stretch stretch;
+  Nanos lane_total;  // with this launch
   Nanos opened_at;
-  Nanos launched_at;  // 0 while the caller is still launching
   Nanos not_before;   // it is known not to have started before this
   Nanos first_since;  // 0 until it is seen to be first in its lane
-  Nanos started_at;   // 0 until it is seen to have started
+  Nanos began;        // 0 until it is seen to have started
   Nanos running_at;   // it is known not to have ended before this
   Nanos reported_to;
+  Nanos charged;  // for the Payer's use
+  bool is_committed;
+  bool is_new;
+  bool found_dry;        // by the forecast, nothing was queued before it
   bool slow_call;        // its events also span a long call, such as one that loaded the kernel
   bool stalled;          // it was in flight when a kernel was overdue
   bool follows_unpaced;  // it may be queued behind launches that the meter never saw
-
-  // Whether its lane may be using the GPU.
-  bool may_be_running() const { return started_at != 0 || follows_unpaced; }
 };
 
-// Hears of GPU time as it is measured: in pieces while a launch runs, then the last piece.
+// Hears of a sample in this order: its stretch, its own time in pieces while it runs, and its end.
 class Payer {
  public:
-  virtual void pay(Launch& launch, Nanos begin, Nanos end) = 0;
-  virtual void settle(Launch& launch) = 0;
+  virtual void pay_stretch(const Stretch& stretch, Nanos begin, Nanos end) = 0;
+  virtual void pay(Sample& sample, Nanos begin, Nanos end) = 0;
+  virtual void settle(Sample& sample, Nanos length, Nanos end) = 0;
 
  protected:
   ~Payer() = default;
-};
-
-// What is in flight, as of the last poll.
-struct Backlog {
-  int launches;
-  int new_kernels;  // launches of which there is no estimate
-  Nanos remaining;  // by the estimates
-  Nanos overdue;    // how far the slowest first launch of a lane is beyond twice its usual time
-  KernelKey slowest;
-  bool is_blocked;  // launches are overdue, but none of those may be running
 };
 
 class Meter {
  public:
   static constexpr int kCapacity = 256;
 
-  explicit Meter(Instruments& instruments);
+  Meter(Instruments& instruments, Prices& prices, std::uint64_t seed);
 
-  // Null if kCapacity launches are in flight, or if the driver has no events to give.
-  Launch* open(const Request& request, Payment payment, Nanos now);
-  // Ends an open launch: `commit` if it and both of its events were accepted.
-  void commit(Launch& launch, Nanos now);
-  void cancel(Launch& launch);
+  // Valid until the next call, or for as long as it has a sample in flight.
+  Lane& lane_of(Stream stream, Nanos now);
+  // How much longer a launch would keep the GPU busy, by the forecast.
+  Nanos advance_for(const Lane& lane, const Price& price, Nanos now) const;
+  // Notes a launch. Gives an open sample if it is to be one, unless the meter is full or the driver
+  // has no events to give.
+  Sample* add(Lane& lane, const Price& price, Standing standing, Nanos now);
+  // Ends an open sample: `commit` if the launch and both of its events were accepted.
+  void commit(Sample& sample);
+  void cancel(Sample& sample);
 
   // Launches are going straight to the driver, and later ones may queue behind them.
   void note_unpaced() { has_unpaced_ = true; }
-
-  // `released_at` is as on the StallBoard.
-  void poll(Payer& payer, Nanos released_at);
-  // Gives up the events and launches of a context, or of all. Call it while they still exist.
+  // `crowd` other processes may be stretching this one's kernels.
+  void poll(Payer& payer, int crowd);
+  // Gives up the events and samples of a context, or of all. Call it while they still exist.
   void forget(std::optional<ContextHandle> context);
 
-  Backlog backlog(Nanos now, std::optional<Lane> lane = std::nullopt) const;
-  const KernelTime& time_of(KernelKey kernel) { return times_[kernel]; }
-  Nanos last_finish() const { return last_finish_; }
-  int in_flight() const { return in_flight_; }
-  // Whether anything in flight is using the GPU, or is about to. Poll first.
-  bool is_busy(Nanos now) const;
-
-  // Marks what is now in flight, and says whether any marked launch still is.
+  // When the GPU will have nothing more to do for this process, or when it last had. A stream that
+  // is blocked, as behind a host function, does not count.
+  Nanos drains_at() const { return drains_at_; }
+  // How overdue the slowest running sample is, if any is running.
+  std::optional<Nanos> overdue() const { return overdue_; }
+  Nanos usual_time_of_slowest() const { return usual_; }
+  bool has_samples() const { return in_flight_ != 0; }
+  bool is_full() const { return in_flight_ == kCapacity; }
+  // Marks what is now in flight, and says whether any marked sample still is.
   void mark_stalled();
-  bool has_stalled() const;
+  bool has_stalled() const { return in_flight_ != 0 && order_.front()->stalled; }
 
  private:
   // A finished event whose time on the host's clock is known.
@@ -138,25 +153,31 @@ class Meter {
     Nanos time;
   };
 
-  bool equip(Launch& launch, ContextHandle context);
-  void strip(Launch& launch);
-  bool advance(Launch& launch, Payer& payer, Nanos released_at);
-  void finish(Launch& launch, Payer& payer, Nanos released_at);
-  Nanos start_time(const Launch& launch, Nanos latest);
+  Sample* equip(ContextHandle context);
+  void strip(Sample& sample);
+  void watch(Sample& sample, Payer& payer, int crowd, Nanos now);
+  void begin(Sample& sample, Payer& payer, Nanos start);
+  void finish(Sample& sample, Payer& payer);
+  Nanos start_time(const Sample& sample, Nanos latest);
   Anchor& anchor_of(ContextHandle context);
   template <typename Predicate>
   void retire_if(Predicate retires);
 
   Instruments& instruments_;
-  KernelTimes times_;
-  std::array<Launch, kCapacity> launches_{};
+  Prices& prices_;
+  std::array<Lane, kCapacity + 1> lanes_{};
+  std::size_t lane_count_ = 0;
+  std::array<Sample, kCapacity> samples_{};
   // Those in flight, oldest first; then the spare ones, which keep their events.
-  std::array<Launch*, kCapacity> order_{};
+  std::array<Sample*, kCapacity> order_{};
   int in_flight_ = 0;
   std::array<Anchor, 8> anchors_{};
   std::size_t anchors_made_ = 0;
-  Nanos last_finish_ = 0;
-  bool has_unpaced_ = false;  // until a launch has finished
+  Nanos drains_at_ = 0;
+  std::optional<Nanos> overdue_;
+  Nanos usual_ = 0;
+  bool has_unpaced_ = false;  // until a sample has finished
+  std::uint64_t random_;
 };
 
 }  // namespace gpuslice::quota::pace

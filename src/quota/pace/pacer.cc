@@ -34,10 +34,11 @@ class Watcher {
   std::span<GpuPacer> pacers() const { return {pacers_, count_}; }
   bool is_engaged() const { return std::ranges::any_of(pacers(), &GpuPacer::is_engaged); }
 
-  // A held launch has gone, and its thread no longer ticks.
+  // Ends its sleep, of either kind.
   void poke() {
     ++pokes_;
     wake_all(&pokes_);
+    for (GpuPacer& pacer : pacers()) pacer.rouse();
   }
 
   // Call at each launch.
@@ -138,6 +139,7 @@ void Watcher::run() {
       for (GpuPacer& pacer : pacers()) {
         pacer.announce();
         pacer.look_for_strangers();
+        pacer.warn_if_starving();
       }
       if (is_engaged()) launch_gate.unpaced = UINT64_MAX;
     }
@@ -165,7 +167,6 @@ void Watcher::stop() {
   const KeepErrno keep;
   life_ = kStopping;
   poke();
-  for (GpuPacer& pacer : pacers()) pacer.rouse();
   const Nanos deadline = monotonic_now() + kExitDeadline;
   while (life_ == kStopping && monotonic_now() < deadline) sleep_on(&life_, kStopping, deadline);
 }
@@ -183,10 +184,18 @@ bool has_limit(const Process& process) {
                              [](const Gpu& gpu) { return gpu.terms().compute != 0; });
 }
 
-Request describe(const Work& work, CUcontext context) {
-  const bool is_per_thread = work.stream == CU_STREAM_PER_THREAD;
-  return {.lane = {context, is_per_thread ? pthread_self() : key_of(work.stream)},
-          .kernel = mix(mix(0, key_of(work.handle)), std::bit_width(work.blocks))};
+// Null if work given to the stream is not paced. Otherwise fills in `named`.
+GpuPacer* pacer_of(Process& process, CUstream stream, Stream& named) {
+  Watcher* watcher = Watcher::running();
+  if (watcher == nullptr || !is_running_work(stream) ||
+      REAL(cuStreamGetCtx)(stream, &named.context) != CUDA_SUCCESS) {
+    return nullptr;
+  }
+  named.handle = stream == CU_STREAM_PER_THREAD ? pthread_self() : key_of(stream);
+  const Gpu* gpu = process.gpu_of(stream);
+  if (gpu == nullptr || !watcher->pacers()[gpu->device()].is_engaged()) return nullptr;
+  watcher->stop_at_exit();
+  return &watcher->pacers()[gpu->device()];
 }
 
 }  // namespace
@@ -205,38 +214,42 @@ bool applies(Process& process) {
 
 PacedLaunch::PacedLaunch(Process& process, const Work& work) : stream_(work.stream) {
   const KeepErrno keep;
-  Watcher* watcher = Watcher::running();
-  CUcontext context = nullptr;
-  if (watcher == nullptr || !is_running_work(stream_) ||
-      REAL(cuStreamGetCtx)(stream_, &context) != CUDA_SUCCESS) {
+  Request request{.kernel = mix(mix(0, key_of(work.handle)), std::bit_width(work.blocks)) | 1};
+  pacer_ = pacer_of(process, stream_, request.stream);
+  if (pacer_ != nullptr) sample_ = pacer_->admit(request, needs_watcher_).sample;
+  if (sample_ == nullptr) return;
+  // Another thread may have begun a capture during a wait.
+  if (!is_running_work(stream_)) {
+    pacer_->launched(*std::exchange(sample_, nullptr), Outcome::kNotRun);
     return;
   }
-  const Gpu* gpu = process.gpu_of(stream_);
-  if (gpu == nullptr || !watcher->pacers()[gpu->device()].is_engaged()) return;
-
-  watcher->stop_at_exit();
-  pacer_ = &watcher->pacers()[gpu->device()];
-  measured_ = pacer_->admit(describe(work, context), was_held_).measured;
-  if (measured_ == nullptr) return;
-  // Another thread may have begun a capture during the wait.
-  if (was_held_ && !is_running_work(stream_)) {
-    pacer_->launched(*std::exchange(measured_, nullptr), Outcome::kNotRun);
-    return;
-  }
-  recorded_ = REAL(cuEventRecord)(measured_->start->handle, stream_);
+  recorded_ = REAL(cuEventRecord)(sample_->start->handle, stream_);
+  sample_->started_call = monotonic_now();
 }
 
 void PacedLaunch::finish(CUresult result) {
+  if (sample_ == nullptr && !needs_watcher_) return;
   const KeepErrno keep;
-  if (measured_ != nullptr && result != CUDA_SUCCESS) {
-    pacer_->launched(*measured_, Outcome::kNotRun);
-  } else if (measured_ != nullptr) {
-    if (recorded_ == CUDA_SUCCESS) recorded_ = REAL(cuEventRecord)(measured_->end->handle, stream_);
+  if (sample_ != nullptr && result != CUDA_SUCCESS) {
+    pacer_->launched(*sample_, Outcome::kNotRun);
+  } else if (sample_ != nullptr) {
+    sample_->launched_at = monotonic_now();
+    if (recorded_ == CUDA_SUCCESS) recorded_ = REAL(cuEventRecord)(sample_->end->handle, stream_);
+    sample_->closed_at = monotonic_now();
     const bool is_measured = recorded_ == CUDA_SUCCESS;
     if (!is_measured) warn_unmeasured("record", recorded_);
-    pacer_->launched(*measured_, is_measured ? Outcome::kMeasured : Outcome::kUnmeasured);
+    pacer_->launched(*sample_, is_measured ? Outcome::kMeasured : Outcome::kUnmeasured);
   }
-  if (was_held_) Watcher::running()->poke();
+  if (needs_watcher_) Watcher::running()->poke();
+}
+
+void timed_event_ahead(Process& process, CUstream stream) {
+  const KeepErrno keep;
+  Request request{};
+  bool needs_watcher = false;
+  GpuPacer* pacer = pacer_of(process, stream, request.stream);
+  if (pacer != nullptr && pacer->begins_timing()) pacer->admit(request, needs_watcher);
+  if (needs_watcher) Watcher::running()->poke();
 }
 
 void context_ending(CUcontext context) {

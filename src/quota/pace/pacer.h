@@ -6,7 +6,7 @@
 namespace gpuslice::quota::pace {
 
 class GpuPacer;
-struct Launch;
+struct Sample;
 
 // Announces a guarantee ahead of the first launch, so that neighbours stop queueing far ahead.
 void started(Process& process);
@@ -34,10 +34,14 @@ class PacedLaunch {
  private:
   CUstream stream_;
   GpuPacer* pacer_ = nullptr;
-  Launch* measured_ = nullptr;
+  Sample* sample_ = nullptr;
   CUresult recorded_ = CUDA_SUCCESS;
-  bool was_held_ = false;
+  bool needs_watcher_ = false;
 };
+
+// The program is about to record an event that has a time. If that begins a timing, waits now, so
+// that the launches being timed need not.
+void timed_event_ahead(Process& process, CUstream stream);
 
 // The driver is about to be asked to destroy the context, and may yet refuse.
 void context_ending(CUcontext context);

@@ -118,8 +118,8 @@ void PageFile::wake(std::uint32_t job) {
   if (bell_ != nullptr) wake_all(bell_, job);
 }
 
-void PageFile::sleep(std::optional<std::uint32_t> bell, std::uint32_t job, Nanos deadline) const {
-  if (bell && bell_ != nullptr && sleep_on(bell_, *bell, deadline, job)) return;
+void PageFile::sleep(std::uint32_t bell, std::uint32_t job, Nanos deadline) const {
+  if (bell_ != nullptr && sleep_on(bell_, bell, deadline, job)) return;
   const std::uint32_t silent = 0;
   sleep_on(&silent, silent, deadline);
 }

@@ -4,7 +4,6 @@
 #include <sys/types.h>
 
 #include <cstdint>
-#include <optional>
 
 #include "ledger/terms.h"
 #include "quota/pace/turn_page.h"
@@ -28,7 +27,7 @@ class PageFile final : public PageStore {
   void wake(std::uint32_t job) override;
 
   // Until `deadline` or, given the bell's last value, until it is rung for this job.
-  void sleep(std::optional<std::uint32_t> bell, std::uint32_t job, Nanos deadline) const;
+  void sleep(std::uint32_t bell, std::uint32_t job, Nanos deadline) const;
 
  private:
   bool is_still_open();

@@ -1,114 +1,90 @@
 #include "quota/pace/stalls.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace gpuslice::quota::pace {
 namespace {
 
 constexpr auto kRelaxed = std::memory_order_relaxed;
 
-// How overdue a kernel must be to earn passes: for other streams, for its own stream, and for more
-// of itself on its own stream.
-constexpr Nanos kStall = kMillisecond;
+// How overdue a kernel must be to earn passes: for other processes and GPUs, for other streams
+// beside it, for its own stream, and for more of itself on its own stream.
+constexpr Nanos kStall = 500 * kMicrosecond;
+constexpr Nanos kStallOfOwnProcess = 50 * kMillisecond;
 constexpr Nanos kStallOfOwnLane = 250 * kMillisecond;
 constexpr Nanos kStallOfSameKernel = kSecond;
-// The most for a launch that has not started, which earns none for a job that is in debt.
-constexpr Nanos kStallOfBlocked = kStall + 1;
-
-// How long the GPU may serve one process before it turns to the next. A guess, and a generous one.
-constexpr Nanos kHardwareSlice = 3 * kMillisecond;
+// The debt that ranks may run up in drawing level, before it makes them wait for passes.
+constexpr Nanos kOverdraft = 100 * kMillisecond;
 // Kernels that wait for each other do not end at quite the same moment.
 constexpr Nanos kFinishSkew = 100 * kMicrosecond;
 
 // How long the board's notes are believed, since their writers may have died.
 constexpr Nanos kNoteLife = 50 * kMillisecond;
-constexpr Nanos kRankMemory = 2 * Credit::kLongestRest;
-
-constexpr Nanos kHorizonOfRanks = 2 * kMillisecond;
-constexpr Nanos kWatchfulTick = 2 * kMillisecond;
-constexpr Nanos kBetweenPasses = 8 * kMillisecond;
+constexpr Nanos kSlowestReport = 10 * kMillisecond;
+constexpr Nanos kBetweenPasses = 5 * kMillisecond;
 
 }  // namespace
 
 // What was queued behind an overdue kernel is likely to wait for the same rank. So the stall lasts
-// until all of that has finished, and a kernel is reported as soon as it exceeds its usual time.
-void Stalls::report(int crowd, Nanos polled_at) {
+// until all of that has finished, and a kernel is reported as soon as it is overdue at all.
+void Stalls::report(int siblings, Nanos polled_at) {
   if (!meter_.has_stalled()) stalled_since_.reset();
-  const Backlog backlog = meter_.backlog(polled_at);
-  if (backlog.slowest == 0) return;
-  // What has not started, as behind a copy or a host function, runs up no debt and keeps no turn.
-  // Other launches then go in the usual way, unless it has filled the meter.
-  if (backlog.is_blocked && meter_.in_flight() < Meter::kCapacity) {
-    stalled_since_.reset();
-    return;
-  }
-  const Nanos usual = meter_.time_of(backlog.slowest).unaided;
-  if (backlog.overdue > kStall + crowd * (2 * usual + kHardwareSlice)) {
+  const std::optional<Nanos> overdue = meter_.overdue();
+  if (!overdue || *overdue <= 0) return;
+  if (*overdue > kStall) {
     meter_.mark_stalled();
-    if (!stalled_since_) stalled_since_ = polled_at - backlog.overdue;
+    if (!stalled_since_) stalled_since_ = polled_at - *overdue;
   }
-  if (!stalled_since_ || backlog.overdue + usual < kFinishSkew) return;
-  const Nanos overdue = polled_at - *stalled_since_;
-  board_.overdue.store(backlog.is_blocked ? std::min(overdue, kStallOfBlocked) : overdue, kRelaxed);
-  board_.outlasted.store(polled_at - kFinishSkew - usual, kRelaxed);
-  board_.reported_at.store(polled_at, kRelaxed);
+  if (!stalled_since_) return;
+  board_.overdue.store(polled_at - *stalled_since_, kRelaxed);
+  // Ranks on one GPU end one after the other.
+  const Nanos skew = kFinishSkew + siblings * (kHardwareSlice + meter_.usual_time_of_slowest());
+  board_.outlasted.store(polled_at - skew, kRelaxed);
+  board_.reported_at.store(reported_at_ = polled_at, kRelaxed);
 }
 
 bool Stalls::is_any_reported(Nanos now) const {
   return is_within(board_.reported_at.load(kRelaxed), kNoteLife, now);
 }
 
-bool Stalls::grant_pass(const Request& request, Nanos debt, Nanos now) {
-  const Nanos patience = std::max<Nanos>(0, debt) / 2;
-  const Backlog lane = meter_.backlog(now, request.lane);
-  const bool granted = lane.launches == 0 ? other_lane_needs_pass(patience, now)
-                                          : own_lane_needs_pass(request, lane, patience, now);
-  if (granted) {
-    passed_at_ = now;
-    was_kept_out_ = true;
-  }
-  return granted;
-}
-
-// Only if the kernel has outlasted the previous pass. Then the ranks end level, and none is left
-// spinning while the job rests.
-bool Stalls::other_lane_needs_pass(Nanos patience, Nanos now) {
-  if (!is_any_reported(now) || board_.overdue.load(kRelaxed) <= kStall + patience ||
-      board_.outlasted.load(kRelaxed) <= std::max(passed_at_, meter_.last_finish())) {
-    return false;
-  }
-  board_.ranks_seen_at.store(now, kRelaxed);
+bool Stalls::grant_pass(const Lane& lane, const Price& price, Nanos debt, bool is_resting,
+                        Nanos now) {
+  const Nanos patience = std::max<Nanos>(0, debt - (has_ranks(now) ? kOverdraft : 0)) / 2;
+  if (now - std::max(passed_at_, meter_.drains_at()) > kBetweenPasses) passed_work_ = 0;
+  // The stream may be stuck on something that this thread does after its launches. In case it is
+  // only slow, those passes come more slowly than their kernels could run.
+  const bool same = price.key == lane.slowest;
+  const Nanos spacing =
+      same ? std::min(lane.overdue / 4, kSecond) : std::min(lane.overdue / 64, kNoteLife);
+  const bool is_stuck = lane.overdue > (same ? kStallOfSameKernel : kStallOfOwnLane) + patience &&
+                        now - passed_at_ >= std::max(spacing, 4 * price.mean);
+  const Nanos ahead =
+      is_resting ? std::clamp<Nanos>(passed_work_ / 3 - price.expected(), 0, kHorizonOfRanks)
+                 : kHorizonOfRanks;
+  if (!is_stuck && !other_lane_needs_pass(lane, patience, ahead, now)) return false;
+  passed_at_ = now;
+  passed_work_ += price.expected();
   return true;
 }
 
-// The stream may be stuck on something that this thread does after its launches. In case it is
-// only slow, the passes come more slowly than their kernels could run.
-bool Stalls::own_lane_needs_pass(const Request& request, const Backlog& lane, Nanos patience,
-                                 Nanos now) {
-  const bool same = request.kernel == lane.slowest;
-  const Nanos threshold = same ? kStallOfSameKernel : kStallOfOwnLane;
-  const Nanos spacing =
-      same ? std::min(lane.overdue / 4, kSecond) : std::min(lane.overdue / 64, 50 * kMillisecond);
-  return lane.overdue > threshold + patience &&
-         now - passed_at_ >= std::max(spacing, 4 * meter_.time_of(request.kernel).typical);
+// A rank that goes further than the kernel needs will in turn be left to spin. So passes start one
+// at a time, each when the kernel has outlasted the one before, and may run ahead of that by only
+// a part of what has been passed. Each reversal is then shorter than the last.
+bool Stalls::other_lane_needs_pass(const Lane& lane, Nanos patience, Nanos ahead, Nanos now) {
+  const Nanos threshold = is_stalled() ? kStallOfOwnProcess : 0;
+  if (!is_within(board_.reported_at.load(kRelaxed), kSlowestReport, now) ||
+      board_.overdue.load(kRelaxed) <= threshold + patience)
+    return false;
+  if (!is_stalled() && board_.reported_at.load(kRelaxed) == reported_at_) return false;
+  const Nanos ends = std::max(passed_at_, is_stalled() ? lane.free_at : meter_.drains_at());
+  if (board_.outlasted.load(kRelaxed) <= ends - (is_stalled() ? 0 : ahead)) return false;
+  board_.ranks_seen_at.store(now, kRelaxed);
+  board_.released_at.store(now, kRelaxed);
+  return true;
 }
 
-void Stalls::note_kept_out(Nanos now) {
-  was_kept_out_ = true;
-  board_.kept_out_at.store(now, kRelaxed);
-}
-
-void Stalls::note_release(Nanos now) {
-  if (std::exchange(was_kept_out_, false)) board_.released_at.store(now, kRelaxed);
-}
-
-bool Stalls::has_ranks(Nanos now) const {
-  return is_within(board_.ranks_seen_at.load(kRelaxed), kRankMemory, now);
-}
-
-// Ranks on different GPUs rest together. One that woke first would spin until the other did, would
-// rest longer for that, and would leave the other to spin longer still.
+// A rank that woke first would spin until the other did, would rest longer for that, and would
+// leave the other to spin longer still.
 Nanos Stalls::rest_left(Nanos own_rest, bool launch_is_held, Nanos now) {
   if (!has_ranks(now)) return own_rest;
   Nanos ends = board_.rest_ends.load(kRelaxed);
@@ -120,22 +96,14 @@ Nanos Stalls::rest_left(Nanos own_rest, bool launch_is_held, Nanos now) {
   return std::max(own_rest, ends - now);
 }
 
-// What one rank has queued beyond another when they stop is caught up slowly, by passes.
-Nanos Stalls::horizon(Nanos usual, Nanos now) const {
-  return has_ranks(now) ? std::min(usual, kHorizonOfRanks) : usual;
-}
-
-Nanos Stalls::wait_to_tick(Nanos usual, Nanos now) const {
-  if (stalled_since_ && is_within(released_at(), kBetweenPasses, now)) return 0;
-  const bool could_be_waiting =
-      meter_.in_flight() != 0 && is_within(board_.kept_out_at.load(kRelaxed), kNoteLife, now);
-  return stalled_since_ || could_be_waiting ? std::min(usual, kWatchfulTick) : usual;
-}
-
-// One pass is likely to be followed by another, as soon as its kernel has finished.
-Nanos Stalls::wait_to_retry(Nanos usual, Nanos now) const {
-  if (!is_within(passed_at_, kSecond, now)) return usual;
-  return std::min(usual, (now - std::max(passed_at_, meter_.last_finish())) / 2);
+// One pass is likely to be followed by another, and a stall by a stall the other way round.
+Nanos Stalls::longest_sleep(Nanos now) const {
+  if (!has_ranks(now) || !is_within(board_.kept_out_at.load(kRelaxed), kNoteLife, now)) {
+    return is_stalled() ? 2 * kMillisecond : kNever;
+  }
+  const Nanos stirred =
+      std::max(board_.released_at.load(kRelaxed), std::min(meter_.drains_at(), now));
+  return std::clamp<Nanos>(now - stirred, 0, 4 * kMillisecond) / 2;
 }
 
 }  // namespace gpuslice::quota::pace

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace gpuslice::quota::pace {
 namespace {
@@ -47,12 +48,20 @@ Company TurnPage::look(Nanos now) {
     if (seat.job != job_) {
       ++company.rivals;
       company.busy_rivals += busy;
-      if (holding && seat.launched_at > now - kLongestDrain) company.holding_rival = seat.job;
+      company.has_elder |= (seat.flags & Seat::kKnowsVisits) == 0;
+      if (!holding) {
+        const Visitor seen{seat.process, std::max<Nanos>(seat.turn_began, 0)};
+        const Visitor last = std::exchange(visitors_[&seat - copy_.seats.data()], seen);
+        if (last.process == seen.process)
+          company.visits += std::clamp<Nanos>(seen.visited - last.visited, 0, kLease);
+      }
+      if (holding && seat.expected_end > now - kLongestDrain) company.holding_rival = seat.job;
       if ((seat.flags & Seat::kWaiting) != 0) {
         company.first_rival =
             std::min(seat.precedence(), company.first_rival.value_or(seat.precedence()));
       }
     } else if (seat.process != process_) {
+      ++company.siblings;
       company.busy_siblings += busy;
       if (holding) company.sibling_turn_began = std::clamp<Nanos>(seat.turn_began, 0, now);
     } else {
@@ -70,7 +79,8 @@ void TurnPage::sit(Seat seat, Nanos now) {
   }
   const bool same = seat_ != nullptr && seat_->flags == seat.flags &&
                     seat_->urgency == seat.urgency && seat_->owed_since == seat.owed_since &&
-                    seat_->turn_began == seat.turn_began;
+                    seat_->turn_began == seat.turn_began &&
+                    seat.expected_end - seat_->expected_end < kLease;
   if (same && seat_->expires - now > kLease * 4 / 5) return;
   if (seat_ == nullptr) seat_ = find_seat(now);
   if (seat_ == nullptr) return;

@@ -6,7 +6,7 @@
 // - A process writes only its own seat, whole. A seat counts only while its lease runs and its seal
 //   is right, so zeros, garbage, a torn copy, a dead process and another version all read as empty.
 // - The page can make a job wait for a bounded time. It cannot give a job credit, though valid
-//   seats that claim to be busy can lower its charges, by a bounded factor.
+//   seats that claim to be busy or to visit can lower its charges, by a bounded factor.
 // - Exclusion is best effort. Two jobs that both take the turn are only measured less exactly.
 #pragma once
 
@@ -26,8 +26,7 @@ inline constexpr std::uint64_t kTurnPageVersion = 1;
 
 // How long a killed or stopped process can hold up its neighbours.
 inline constexpr Nanos kLease = 50 * kMillisecond;
-// A holder that has launched nothing for this long is waited for no longer, though its kernels may
-// still be running.
+// A holder is waited for no longer than this after its kernels should have ended.
 inline constexpr Nanos kLongestDrain = 200 * kMillisecond;
 
 enum class Urgency : std::uint16_t {
@@ -44,16 +43,17 @@ struct Precedence {
   auto operator<=>(const Precedence&) const = default;
 };
 
-// One process that has the turn, wants it, or has kernels running.
+// One process that has launched of late, or is about to.
 struct Seat {
-  enum Flag : std::uint16_t { kWaiting = 1, kHolding = 2, kBusy = 4 };
+  // A process from a release that had no visits lacks kKnowsVisits, and is an *elder*.
+  enum Flag : std::uint16_t { kWaiting = 1, kHolding = 2, kBusy = 4, kKnowsVisits = 8 };
 
   std::uint32_t job;
   std::uint32_t process;
   Nanos expires;
-  Nanos owed_since;   // kWaiting
-  Nanos turn_began;   // kHolding
-  Nanos launched_at;  // kHolding
+  Nanos owed_since;    // kWaiting
+  Nanos turn_began;    // kHolding; otherwise the price of all the process's visits
+  Nanos expected_end;  // kHolding
   std::uint16_t flags;
   Urgency urgency;  // kWaiting
   std::uint32_t seal;
@@ -95,8 +95,11 @@ struct Company {
   std::optional<Precedence> first_rival;  // of those that wait
   std::optional<Nanos> sibling_turn_began;
   int rivals;
+  int siblings;
   int busy_rivals;
   int busy_siblings;
+  bool has_elder;
+  Nanos visits;  // what rivals' visits have cost since the last look
 };
 
 // One process's access to the page. Not thread-safe.
@@ -131,6 +134,11 @@ class TurnPage {
   std::uint32_t process_;
   TurnPageLayout copy_{};
   Seat* seat_ = nullptr;
+  struct Visitor {
+    std::uint32_t process;
+    Nanos visited;
+  };
+  std::array<Visitor, std::tuple_size_v<decltype(copy_.seats)>> visitors_{};  // as last seen
 };
 
 }  // namespace gpuslice::quota::pace

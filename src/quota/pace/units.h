@@ -15,6 +15,9 @@ inline constexpr Nanos kMillisecond = 1'000'000;
 inline constexpr Nanos kSecond = 1'000'000'000;
 inline constexpr Nanos kNever = INT64_MAX;
 
+// How long the GPU may serve one process before it turns to the next. A generous figure.
+inline constexpr Nanos kHardwareSlice = 3 * kMillisecond;
+
 // Whether `time`, which may be garbage, is less than `distance` from `now` in either direction.
 constexpr bool is_within(Nanos time, Nanos distance, Nanos now) {
   return time > now - distance && time < now + distance;

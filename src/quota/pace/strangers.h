@@ -17,7 +17,7 @@ struct Usage {
   int stranger_count;
 };
 
-class UnpacedPrograms {
+class Strangers {
  public:
   // `measured` is the job's running total of time between events.
   void observe(const Usage& usage, std::uint64_t measured, Nanos now) {

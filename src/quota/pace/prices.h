@@ -1,0 +1,67 @@
+// How long this process's kernels have been taking. Most launches are charged these figures.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "quota/pace/units.h"
+
+namespace gpuslice::quota::pace {
+
+// Names a kernel, or a graph, at roughly one size. Never 0.
+using KernelKey = std::uint64_t;
+
+// From this length on, two events cost little beside a kernel, and every run of it is measured.
+inline constexpr Nanos kLongKernel = kMillisecond;
+
+struct Price {
+  KernelKey key;
+  Nanos mean;
+  // Near the shortest run. A kernel that waits for another rank takes this long when it need not.
+  Nanos least;
+  int runs;            // that have been measured, up to 2
+  int erratic_for;     // this many more runs, since one was long
+  int doubts;          // how many runs in a row may have been stretched by another process
+  bool call_was_slow;  // the launching call itself, the last time
+
+  // A kernel that has never been measured is taken to be long.
+  Nanos expected() const { return runs == 0 ? kLongKernel : mean; }
+  bool needs_sample() const { return runs < 2 || erratic_for != 0; }
+
+  void learn(Nanos time) {
+    erratic_for = time >= kLongKernel ? 10'000 : std::max(0, erratic_for - 1);
+    least = runs == 0 ? time : std::min(time, least + least / 64 + 1);
+    mean = runs < 2 ? least : mean + (time - mean) / (mean < kLongKernel ? 8 : 4);
+    // Too long a queue is a worse mistake than too short a one.
+    if (time >= kLongKernel && time > 2 * mean) mean = time;
+    runs = std::min(runs + 1, 2);
+  }
+  // The run was a wait for another rank, which says nothing of how long the next will be.
+  void learn_wait(Nanos time) {
+    learn(time);
+    mean = least;
+  }
+};
+
+class Prices {
+ public:
+  // A new record may displace another.
+  Price& operator[](KernelKey key) {
+    for (std::size_t probe = 0; probe < kProbes; ++probe) {
+      Price& record = records_[(key + probe) % records_.size()];
+      if (record.key == 0) record.key = key;
+      if (record.key == key) return record;
+    }
+    return records_[(key + displaced_++ % kProbes) % records_.size()] = {.key = key};
+  }
+
+ private:
+  static constexpr std::size_t kProbes = 8;
+
+  std::array<Price, 4096> records_{};
+  std::size_t displaced_ = 0;
+};
+
+}  // namespace gpuslice::quota::pace
