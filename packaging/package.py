@@ -45,7 +45,7 @@ def make_gpu_bundle(prefix: Path, _version: str, scratch: Path) -> Path:
     """The tarball's files and the hardware suite, laid out as they are in a checkout."""
     root = scratch / "gpuslice-gpu-tests"
     shutil.copytree(prefix, root / "build", symlinks=True)
-    for name in ("tests/gpu", "tests/support"):
+    for name in ("bench/pace", "tests/gpu", "tests/support"):
         shutil.copytree(ROOT / name, root / name, ignore=shutil.ignore_patterns("__pycache__"))
     (root / "run").symlink_to("tests/gpu/run")
     (root / "README.md").symlink_to("build/share/doc/gpuslice/hardware-suite.md")
