@@ -19,6 +19,7 @@ all:
 
 build-tests:
 	@tools/install-deps build package test
+	@tools/unpack-suites
 	@cmake --preset default -DCMAKE_CXX_COMPILER_LAUNCHER=$(LAUNCHER) >/dev/null
 	@cmake --build build
 
