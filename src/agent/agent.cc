@@ -18,6 +18,10 @@ constexpr Milliseconds kIdleTime = 30s;
 constexpr Milliseconds kSocketCheckInterval = 2s;
 constexpr Milliseconds kShutdownPatience = 20s;
 
+void log_failure(const std::optional<Error>& failure) {
+  if (failure) log("{}", failure->what());
+}
+
 void set_mode(const std::string& path, mode_t mode) {
   if (chmod(path.c_str(), mode) != 0) throw_errno("set the mode of", path);
 }
@@ -114,6 +118,7 @@ void Agent::look_soon() {
 
 void Agent::look() {
   survey_.take(std::exchange(wants_utilization_, false));
+  for (RunningSlice& job : jobs_) job.claim_own_mps_servers();
   jobs_.free_finished([this](RunningSlice& job) { on_freed(job); });
   for (const EventLoop::Callback& answer : std::exchange(awaiting_survey_, {})) answer();
 }
@@ -145,6 +150,11 @@ void Agent::act() {
 void Agent::on_freed(RunningSlice& job) {
   must_act_ = true;
   mps_.hear_from(job);
+  if (job.may_have_own_mps()) {
+    loop_.in_background(
+        [slice = job.slice(), servers = job.own_mps_servers] { stop_own_mps(slice, servers); },
+        log_failure);
+  }
   for (std::size_t i = 0; i < job.occupancy.size(); ++i) {
     const GpuUuid& gpu = job.slice().grants[i].gpu;
     if (job.occupancy[i].peak > 0 || !job.usage().intact) survey_.expect_release(gpu);
@@ -177,10 +187,7 @@ void Agent::deal_with_escapes() {
                             false,
                             mps_.lend_for_stop(job.slice(), config.stop_grace + 5s),
                             config.stop_grace};
-      loop_.in_background([order] { stop_processes(order); },
-                          [](const std::optional<Error>& failure) {
-                            if (failure) log("{}", failure->what());
-                          });
+      loop_.in_background([order] { stop_processes(order); }, log_failure);
     }
   }
 }

@@ -11,6 +11,7 @@
 
 #include "agent/agent.h"
 #include "agent/observe/probe.h"
+#include "base/cold_start.h"
 #include "base/files.h"
 #include "base/text.h"
 #include "client/client.h"
@@ -42,7 +43,7 @@ Fd lock_directory(const StateDirectory& state, bool on_demand) {
   Fd directory = open_file(state.path(), O_RDONLY | O_DIRECTORY);
   Fd start_lock;
   bool served = false;
-  const bool settled = Deadline(25s).ask_until([&] {
+  const bool settled = Deadline(25s + kColdStart).ask_until([&] {
     if (flock(directory.get(), LOCK_EX | LOCK_NB) == 0) return true;
     if (!connect_to(state.socket(), Deadline(1s))) return false;  // It is on its way in or out.
     served = on_demand;

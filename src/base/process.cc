@@ -4,6 +4,7 @@
 #include <sys/syscall.h>
 
 #include <csignal>
+#include <ctime>
 
 #include "base/error.h"
 #include "base/files.h"
@@ -71,6 +72,11 @@ bool Process::wait_until_gone(Deadline deadline) const {
   return deadline.ask_until([this] { return !alive(); });
 }
 
+Milliseconds Process::age() const {
+  return Milliseconds(static_cast<std::int64_t>(ticks_since_boot() - start_time) * 1000 /
+                      sysconf(_SC_CLK_TCK));
+}
+
 std::optional<uid_t> Process::uid() const {
   for (const std::string& line : split(read_own(*this, "status"), '\n')) {
     if (line.starts_with("Uid:")) return parse_integer<uid_t>(words(line).at(1));
@@ -125,6 +131,13 @@ std::vector<Process> descendants(const Process& root, const std::vector<ProcessE
   }
   family.erase(family.begin());
   return family;
+}
+
+std::uint64_t ticks_since_boot() {
+  timespec now{};
+  clock_gettime(CLOCK_BOOTTIME, &now);
+  const long rate = sysconf(_SC_CLK_TCK);
+  return now.tv_sec * rate + now.tv_nsec * rate / 1'000'000'000;
 }
 
 const std::string& boot_id() {

@@ -29,6 +29,7 @@ struct Process {
   // Becomes readable when the process ends. Empty if it has, or on kernels before 5.3.
   Fd watch() const;
 
+  Milliseconds age() const;
   std::optional<uid_t> uid() const;  // the real one
   bool survives(int signal) const;   // it handles, ignores or blocks it
   Environment environment() const;   // as it was at exec; empty if it may not be read
@@ -48,6 +49,8 @@ std::optional<Process> parent_of(const Process& process);
 // The children of `root` in `table`, their children, and so on.
 std::vector<Process> descendants(const Process& root, const std::vector<ProcessEntry>& table);
 
+// Now, on the clock of Process::start_time.
+std::uint64_t ticks_since_boot();
 // Names this boot: a stored Process means nothing in another.
 const std::string& boot_id();
 bool in_host_pid_namespace();

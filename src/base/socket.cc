@@ -5,6 +5,9 @@
 #include <sys/stat.h>
 #include <sys/un.h>
 
+#include <array>
+#include <cstring>
+
 #include "base/error.h"
 #include "base/files.h"
 
@@ -65,13 +68,44 @@ Fd accept_from(int listener) {
   return Fd(accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
 }
 
-Peer peer_of(int socket) {
+std::optional<Peer> peer_of(int socket) {
   ucred credentials{};
   socklen_t size = sizeof credentials;
   if (getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &credentials, &size) != 0) {
     throw_errno("identify", "the other end of a socket");
   }
-  return {credentials.pid, credentials.uid, credentials.gid};
+  if (credentials.pid == getpid()) return std::nullopt;  // No program of ours calls itself.
+  return Peer{credentials.pid, credentials.uid, credentials.gid};
+}
+
+uid_t listener_of(int socket, const std::string& path) {
+  if (const auto peer = peer_of(socket)) return peer->uid;
+  struct stat status {};
+  if (stat(path.c_str(), &status) != 0) throw_errno("identify the listener at", path);
+  return status.st_uid;
+}
+
+void pass_credentials(int socket) {
+  const int on = 1;
+  setsockopt(socket, SOL_SOCKET, SO_PASSCRED, &on, sizeof on);  // If not, sender_on() shows it.
+}
+
+std::optional<Peer> sender_on(int socket) {
+  char byte = 0;
+  iovec data{&byte, 1};
+  alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(ucred))> control{};
+  msghdr message{.msg_iov = &data,
+                 .msg_iovlen = 1,
+                 .msg_control = control.data(),
+                 .msg_controllen = control.size()};
+  const cmsghdr* header = recvmsg(socket, &message, MSG_PEEK | MSG_CMSG_CLOEXEC) == 1
+                              ? CMSG_FIRSTHDR(&message)
+                              : nullptr;
+  if (header == nullptr || header->cmsg_type != SCM_CREDENTIALS) return std::nullopt;
+  ucred credentials{};
+  std::memcpy(&credentials, CMSG_DATA(header), sizeof credentials);
+  if (credentials.pid == 0) return std::nullopt;  // what is filled in for a sender that gave none
+  return Peer{credentials.pid, credentials.uid, credentials.gid};
 }
 
 }  // namespace gpuslice

@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <optional>
 #include <string>
 
 #include "base/deadline.h"
@@ -26,6 +27,16 @@ struct Peer {
   uid_t uid;
   gid_t gid;
 };
-Peer peer_of(int socket);
+// Nothing where the kernel names the asker instead, as gVisor did until November 2025.
+std::optional<Peer> peer_of(int socket);
+
+// The user who listens at `path`, which `socket` is connected to: the peer, or the file's owner.
+uid_t listener_of(int socket, const std::string& path);
+
+// Where there is no peer to be had, the kernel can still say who sent a message, provided that both
+// ends have called this, the sender before it sent.
+void pass_credentials(int socket);
+// Of the next message, which stays unread. Nothing if there is none, or it does not say.
+std::optional<Peer> sender_on(int socket);
 
 }  // namespace gpuslice

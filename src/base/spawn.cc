@@ -27,7 +27,8 @@ enum class Parent { kUs, kNobody };
 
 void close_from(int first) {
   constexpr long kCloseRange = 436;
-  if (syscall(kCloseRange, first, ~0U, 0) == 0) return;
+  // Not ~0U, which gVisor refused until January 2025.
+  if (syscall(kCloseRange, first, INT_MAX, 0) == 0) return;
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
   for (rlim_t fd = first; fd < std::min<rlim_t>(limit.rlim_cur, 1 << 20); ++fd) {

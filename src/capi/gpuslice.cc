@@ -5,6 +5,7 @@
 #include <cstring>
 #include <memory>
 
+#include "base/cold_start.h"
 #include "base/text.h"
 #include "client/client.h"
 #include "protocol/json.h"
@@ -109,7 +110,7 @@ mps::Daemon any_daemon() {
 }
 
 mps::Daemon own_daemon() {
-  if (ranks::enclosing_slice()) {
+  if (const auto terms = ranks::enclosing_slice(); terms && !terms->allows_own_mps()) {
     throw Error(Code::kDenied, "inside a slice, MPS belongs to the agent and serves other jobs too",
                 "use `gpuslice set` or `gpuslice stop`");
   }
@@ -117,18 +118,17 @@ mps::Daemon own_daemon() {
 }
 
 pid_t find_or_start_server() {
-  const Deadline deadline(2 * kPatience);
-  if (const mps::Daemon daemon = any_daemon(); daemon.answers(Deadline(kPatience))) {
-    for (const mps::Server& server : daemon.servers(deadline)) {
-      if (server.state != mps::Server::State::kInitializing) return server.pid;
-    }
+  if (const mps::Daemon daemon = any_daemon(); is_alive(daemon.presence(Deadline(kPatience)))) {
+    // With a server listed, this only waits for it to be ready.
+    const Deadline deadline(daemon.is_starting_server() ? kColdStart : kPatience);
+    if (!daemon.servers(deadline).empty()) return daemon.start_server(deadline).pid;
   }
   const mps::Daemon daemon = own_daemon();
   const mps::Started started = daemon.start({}, Deadline(kPatience));
   try {
-    return daemon.start_server(Deadline(2 * kPatience)).pid;
+    return daemon.start_server(Deadline(kColdStart)).pid;
   } catch (const Error&) {
-    if (started != mps::Started::kReused) daemon.stop(Deadline(kPatience));  // It retries for ever.
+    if (started != mps::Started::kReused) daemon.stop(Deadline(kPatience));
     throw;
   }
 }
@@ -199,7 +199,7 @@ gpuslice_result gpuslice_mps_daemon_directory(char** path) {
 }
 
 gpuslice_result gpuslice_mps_daemon_start() {
-  return guarded([] { own_daemon().start({}, Deadline(kPatience)); });
+  return guarded([] { own_daemon().start({}, Deadline(kPatience + kColdStart)); });
 }
 
 gpuslice_result gpuslice_mps_daemon_server(int* server) {

@@ -12,7 +12,9 @@ Answer Client::ask(const std::function<Call()>& make_call, Deadline deadline,
   bool was_queued = false;
   for (int hang_ups = 0; hang_ups < kMostHangUps; ++hang_ups) {
     // A request that has been queued outlasts an upgrade of the agent, however long that takes.
+    const Milliseconds left = deadline.left();
     Connection connection = was_queued ? when_available(deadline, connect) : connect();
+    deadline = Deadline(std::min(left, deadline.left() + connection.agents_start()));
     connection.send(make_call(), deadline);
     while (auto reply = connection.receive(deadline)) {
       if (auto* answer = std::get_if<Answer>(&*reply)) return std::move(*answer);

@@ -52,7 +52,7 @@ class Client {
   void retire() const;
 
  private:
-  // For an answer that needs no waiting, from an agent that may have to start first.
+  // For an answer that needs no waiting. The time that an agent takes to start does not count.
   static constexpr Milliseconds kPatience = 20s;
 
   template <typename Answer>

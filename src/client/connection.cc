@@ -7,6 +7,7 @@
 
 #include <array>
 
+#include "base/cold_start.h"
 #include "base/files.h"
 #include "base/installation.h"
 #include "base/socket.h"
@@ -79,31 +80,44 @@ Fd connect_on_demand(const StateDirectory& state, Deadline deadline) {
   return socket;
 }
 
-Fd connect_to_agent(const StateDirectory& state, StartAgent start, Deadline deadline) {
-  Fd socket = connect_to(state.socket(), deadline);
-  if (!socket && start == StartAgent::kIfNeeded) {
-    if (state.allows_agent_on_demand()) return connect_on_demand(state, deadline);
-    deadline.within(kRestartPatience).ask_until([&] {
-      return bool(socket = connect_to(state.socket(), deadline));
-    });
-  }
+// An agent holds its directory's lock from before it first calls the driver.
+bool has_agent_on_its_way(const StateDirectory& state) {
+  const Fd directory(open(state.path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  return directory && flock(directory.get(), LOCK_SH | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+}
+
+Fd await_agent(const StateDirectory& state, Deadline deadline) {
+  const Deadline cold_start(deadline.left() + kColdStart);
+  if (state.allows_agent_on_demand()) return connect_on_demand(state, cold_start);
+  const Deadline restart = deadline.within(kRestartPatience);
+  Fd socket;
+  cold_start.ask_until([&] {
+    socket = connect_to(state.socket(), cold_start);
+    return socket || (restart.passed() && !has_agent_on_its_way(state));
+  });
   return socket;
 }
 
 }  // namespace
 
 Connection::Connection(const StateDirectory& state, StartAgent start, Deadline deadline)
-    : name_(state.path()), socket_(connect_to_agent(state, start, deadline)) {
+    : name_(state.path()), socket_(connect_to(state.socket(), deadline)) {
+  if (!socket_ && start == StartAgent::kIfNeeded) {
+    const Clock::time_point began = Clock::now();
+    socket_ = await_agent(state, deadline);
+    agents_start_ = std::chrono::ceil<Milliseconds>(Clock::now() - began);
+  }
   if (!socket_) {
     throw Error(Code::kUnavailable, fmt::format("no agent is running at {}", name_),
                 state.allows_agent_on_demand()
                     ? "start gpusliced"
                     : "root must start it, as by 'systemctl start gpusliced'");
   }
-  if (const uid_t uid = peer_of(socket_.get()).uid; uid != 0 && uid != geteuid()) {
+  if (const uid_t uid = listener_of(socket_.get(), state.socket()); uid != 0 && uid != geteuid()) {
     throw Error(Code::kDenied, fmt::format("the agent at {} is run by user {}", name_, uid),
                 fmt::format("set {} to a private directory", StateDirectory::kVariable));
   }
+  if (!peer_of(socket_.get())) pass_credentials(socket_.get());
 }
 
 void Connection::send(const protocol::Call& call, Deadline deadline) {

@@ -95,18 +95,21 @@ std::vector<Assignment> job_environment(const Slice& slice, const std::string& q
     return wanted ? std::optional(std::move(value)) : std::nullopt;
   };
   const bool overlap = slice.mode == Mode::kOverlap;
-  return {
+  std::vector<Assignment> assignments{
       {"LD_PRELOAD", extend_preload(inherited.get("LD_PRELOAD").value_or(""), quota_library)},
       {ledger::kSliceVariable, slice.directory},
       {"CUDA_VISIBLE_DEVICES", join(ordinals, ",")},
       {"CUDA_DEVICE_ORDER", "PCI_BUS_ID"},
-      {mps::kPipeVariable, when(overlap, slice.mps_pipe_directory)},
-      {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
-       when(slice.launch_percentage > 0, std::to_string(slice.launch_percentage))},
-      // The second line of defence, for a process that loses the library.
-      {"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT",
-       when(overlap && slice.enforced(), join(memory_limits, ","))},
   };
+  if (slice.is_unshared() && !overlap) return assignments;  // MPS is the job's own affair.
+  assignments.push_back({mps::kPipeVariable, when(overlap, slice.mps_pipe_directory)});
+  assignments.push_back(
+      {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE",
+       when(slice.launch_percentage > 0, std::to_string(slice.launch_percentage))});
+  // The second line of defence, for a process that loses the library.
+  assignments.push_back({"CUDA_MPS_PINNED_DEVICE_MEM_LIMIT",
+                         when(overlap && slice.enforced(), join(memory_limits, ","))});
+  return assignments;
 }
 
 void refuse_to_nest() {

@@ -1,5 +1,6 @@
 #include "client/visibility.h"
 
+#include "base/cold_start.h"
 #include "base/error.h"
 #include "base/installation.h"
 #include "base/spawn.h"
@@ -15,14 +16,14 @@ std::optional<std::vector<std::string>> visible_gpus(const Environment& source) 
   const auto is_uuid = [](const std::string& entry) { return entry.starts_with("GPU-"); };
   if (std::all_of(entries.begin(), entries.end(), is_uuid)) return entries;
 
-  Command probe{{installed_program("gpusliced"), "probe"}, mps::clean_environment()};
+  Command probe{{installed_program("gpusliced"), "probe"}, mps::in_our_slice()};
   probe.environment.set("CUDA_VISIBLE_DEVICES", *setting);
   if (const auto order = source.get("CUDA_DEVICE_ORDER")) {
     probe.environment.set("CUDA_DEVICE_ORDER", *order);
   }
   // Under the caller's own MPS daemon the integers are that daemon's. Otherwise avoid any daemon.
   probe.environment.set(mps::kPipeVariable, source.get(mps::kPipeVariable).value_or("/dev/null"));
-  const Outcome outcome = run(probe, Deadline(30s));
+  const Outcome outcome = run(probe, Deadline(kColdStart));
   if (outcome.status != 0) {
     throw Error(
         Code::kNoDriver,

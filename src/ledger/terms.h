@@ -58,6 +58,8 @@ struct Terms {
   // The job has its GPUs to itself, with all of their memory and no limit on compute, so it has no
   // neighbour to be kept from. This stops being true if the slice is shrunk.
   constexpr bool is_whole() const { return whole != 0; }
+  // The job may run an MPS daemon for itself.
+  constexpr bool allows_own_mps() const { return is_whole() && mode == Mode::kIsolated; }
 };
 static_assert(sizeof(Terms) == 1528);
 

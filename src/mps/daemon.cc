@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "base/cold_start.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/text.h"
@@ -45,6 +46,9 @@ void require_server(const Site& site, const Turn& turn, Scope scope, Deadline de
   const std::vector<pid_t> servers = turn->server_list(deadline);
   if (std::find(servers.begin(), servers.end(), *scope) == servers.end()) {
     throw no_such_server(site, *scope);
+  }
+  if (!deadline.ask_until([&] { return turn->is_ready(*scope, deadline); }, 100ms)) {
+    throw server_is_starting(site);
   }
 }
 
@@ -88,11 +92,11 @@ Daemon::Daemon(Site site) : site_(std::move(site)) {
 
 void Daemon::check_path() const { find_pipe_directory(site_); }
 
-bool Daemon::answers(Deadline deadline) const {
+Presence Daemon::presence(Deadline deadline) const {
   try {
-    return Turn(site_, deadline)->probe(deadline) == Protocol2::Presence::kAnswers;
+    return Turn(site_, deadline)->probe(deadline);
   } catch (const Error&) {
-    return false;
+    return Presence::kUnasked;
   }
 }
 
@@ -110,6 +114,12 @@ std::vector<Process> Daemon::server_processes() const {
   return find_members(site_, find_pipe_directory(site_)).servers;
 }
 
+bool Daemon::is_starting_server() const {
+  return std::ranges::any_of(server_processes(), [&](const Process& server) {
+    return server.age() < kColdStart && server.pid != read_logs().ready_server;
+  });
+}
+
 std::vector<Server> Daemon::servers(Deadline deadline) const {
   return list_servers(Turn(site_, deadline), deadline);
 }
@@ -120,26 +130,34 @@ Server Daemon::start_server(Deadline deadline, std::optional<uid_t> uid) const {
     turn->start_server(uid.value_or(site_.account ? site_.account->uid : geteuid()), deadline);
   }
 
+  // The daemon makes one try. Where it keeps no log, a failure shows only as a server that has
+  // gone.
   LogReport logs;
-  for (pid_t seen = 0; !deadline.passed() && !logs.crash_loop(); logs = read_logs(before)) {
+  bool was_listed = false;
+  bool has_failed = false;
+  while (!deadline.passed() && !has_failed) {
     try {
-      for (const Server& server : servers(deadline)) {
-        // Where the state is not told, the sign of life is that the same server is still there.
-        const bool lasted = std::exchange(seen, server.pid) == server.pid;
+      const Turn turn(site_, deadline);
+      const std::vector<Server> servers = list_servers(turn, deadline);
+      for (const Server& server : servers) {
         if (server.state == Server::State::kUnknown
-                ? lasted
+                ? turn->is_ready(server.pid, deadline)
                 : server.state != Server::State::kInitializing) {
           return server;
         }
       }
+      has_failed = std::exchange(was_listed, !servers.empty()) && servers.empty();
     } catch (const Error& error) {
-      if (error.code() != Code::kTimeout) throw;
+      constexpr Code kPassing[] = {Code::kTimeout, Code::kUnavailable, Code::kNotFound};
+      if (std::ranges::count(kPassing, error.code()) == 0) throw;
     }
     poll(nullptr, 0, deadline.within(50ms).poll_timeout());
+    logs = read_logs(before);
+    has_failed = has_failed || logs.failed_servers > 0;
   }
-  throw Error(logs.failed_servers > 0 ? Code::kMps : Code::kTimeout,
+  throw Error(has_failed ? Code::kMps : Code::kTimeout,
               fmt::format("the MPS server in {} {}{}", site_.pipe_directory,
-                          logs.failed_servers > 0 ? "exits as it starts" : "did not start in time",
+                          has_failed ? "exits as it starts" : "did not start in time",
                           logs.trouble.empty() ? "" : fmt::format(" (its log: {})", logs.trouble)),
               "check that the GPU works without MPS and that nothing holds it exclusively");
 }

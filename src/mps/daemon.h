@@ -46,9 +46,8 @@ void check_pipe_length(const std::string& pipe_directory);
 // call that talks to the daemon throws Error with
 //   kMps          no control program, no daemon, or a rejected command
 //   kTimeout      a daemon that does not reply
-//   kUnavailable  a daemon that another program's front end keeps busy
-//   kNotFound     no such server
-//   kSystem       a control program that cannot be run
+//   kUnavailable  a daemon that another program's front end keeps busy, or that is starting a
+//   server kNotFound     no such server kSystem       a control program that cannot be run
 // Only a process that is proven to belong to the pipe directory is ever signalled.
 class Daemon {
  public:
@@ -60,7 +59,8 @@ class Daemon {
   void check_path() const;
 
   // Returns once a daemon answers. One that is silent for a third of the time (5 s at most) counts
-  // as hung. A failure quotes MPS's own words, and leaves nothing of the attempt running.
+  // as hung, unless it is starting a server. A failure quotes MPS's own words, and leaves nothing
+  // of the attempt running.
   Started start(const Launch& launch, Deadline deadline) const;
 
   // Tells the daemon to quit, giving its clients `grace` to leave, then kills what remains of it.
@@ -68,18 +68,20 @@ class Daemon {
   // It needs neither the control program nor the lock. Clients are not signalled.
   Stopped stop(Deadline deadline, Milliseconds grace = 1s) const;
 
-  bool answers(Deadline deadline) const;  // never throws
+  Presence presence(Deadline deadline) const;  // never throws
 
-  // These two ask the kernel and not the daemon, so they also find one that is hung, and servers
+  // These three ask the kernel and not the daemon, so they also find one that is hung, and servers
   // whose daemon has died. They see nothing in another PID namespace.
   std::optional<Instance> instance() const;
   std::vector<Process> server_processes() const;
+  // It has a server that is young enough to be making a cold start, and is not logged as ready.
+  bool is_starting_server() const;
 
   // One run of the control program, and two more for each server.
   std::vector<Server> servers(Deadline deadline) const;
 
   // Returns the server once it is past initialising; one that was there will do. It is for `uid`,
-  // or else for the daemon's user. Gives up as soon as servers are seen to crash in a loop.
+  // or else for the daemon's user. Gives up as soon as the server is seen to fail.
   Server start_server(Deadline deadline, std::optional<uid_t> uid = std::nullopt) const;
 
   // Ends a client's GPU work, so that a signal to it cannot harm its neighbours. `client` is a PID

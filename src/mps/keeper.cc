@@ -46,6 +46,11 @@ void carry_variables(const Environment& from, Environment& to) {
 
 }  // namespace
 
+void require_programs() {
+  control_program();
+  if (!variable(kKeeperVariable)) server_program();
+}
+
 Outcome run_in_keeper(const std::string& socket, const Command& command, Deadline deadline) {
   Fd connection;
   if (!deadline.ask_until([&] { return bool(connection = connect_to(socket, deadline)); }, 100ms)) {
@@ -73,7 +78,8 @@ Outcome run_in_keeper(const std::string& socket, const Command& command, Deadlin
 }
 
 void serve_as_keeper(const Fd& connection) {
-  if (peer_of(connection.get()).uid != geteuid()) {
+  // Where the kernel names no peer, the socket's mode has kept other users out.
+  if (const auto peer = peer_of(connection.get()); peer && peer->uid != geteuid()) {
     throw Error(Code::kDenied, "only the keeper's own user may start a daemon");
   }
   const Environment request = Environment::parse(receive_whole(connection, Deadline(5s)));
@@ -86,6 +92,7 @@ void serve_as_keeper(const Fd& connection) {
     Command command{words(field("flags")), clean_environment()};
     command.arguments.insert(command.arguments.begin(), control_program());
     carry_variables(request, command.environment);
+    put_server_on_path(command.environment);
     const auto uid = parse_integer<uid_t>(field("uid"));
     const auto gid = parse_integer<gid_t>(field("gid"));
     if (uid && gid) command.account = Credentials{*uid, *gid};

@@ -15,6 +15,10 @@ namespace gpuslice::mps {
 // Names a keeper's socket. Where it is set, every daemon is started there.
 inline constexpr const char* kKeeperVariable = "GPUSLICE_MPS_KEEPER";
 
+// Throws an Error(kMps) unless this process has what it needs to start a daemon. With a keeper, the
+// server is for the keeper to find.
+void require_programs();
+
 // Like run(), but the keeper runs its own control program, in its own environment but for the
 // command's CUDA_ variables. Waits for a keeper that is not there yet, then throws Error(kMps).
 Outcome run_in_keeper(const std::string& socket, const Command& command, Deadline deadline);

@@ -7,13 +7,12 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "mps/daemon.h"
+#include "mps/keeper.h"
 #include "mps/members.h"
 #include "mps/turn.h"
 
 namespace gpuslice::mps {
 namespace {
-
-using Presence = Protocol2::Presence;
 
 constexpr Milliseconds kSilenceOfAHungDaemon = 5s;
 constexpr Milliseconds kTimeToQuit = 2s;  // beyond the clients' grace
@@ -46,6 +45,12 @@ class Lifecycle {
     return directory_ && find_control_program() ? protocol_.probe(deadline) : Presence::kAbsent;
   }
 
+  // Whether anything at all shows itself behind the socket.
+  bool is_there(Deadline deadline) const {
+    const Presence presence = probe(deadline);
+    return presence != Presence::kAbsent && presence != Presence::kUnasked;
+  }
+
   // Like probe, but a daemon that is still on its way up is waited for.
   Presence await(Deadline deadline) const {
     Presence presence = probe(deadline);
@@ -69,7 +74,7 @@ class Lifecycle {
   void require_ours_to_stop(Deadline deadline) const {
     if (geteuid() == 0 || !directory_ || directory_->status().st_uid != 0) return;
     const auto daemon = find_daemon(site_, directory_);
-    if (daemon ? daemon->uid() == geteuid() : probe(deadline) == Presence::kAbsent) return;
+    if (daemon ? daemon->uid() == geteuid() : !is_there(deadline)) return;
     throw Error(Code::kDenied,
                 fmt::format("the MPS daemon in {} is another user's", site_.pipe_directory),
                 "act as that user, or choose another directory");
@@ -79,14 +84,14 @@ class Lifecycle {
     const Members before = members();
     const Deadline politely = deadline.within(std::min(grace + kTimeToQuit, deadline.left() / 2));
     // With no process to be seen, there may still be a daemon in another PID namespace.
-    const bool unseen = before.daemons.empty() && probe(politely) != Presence::kAbsent;
+    const bool unseen = before.daemons.empty() && is_there(politely);
     if (unseen || !before.daemons.empty()) {
       protocol_.quit(grace, politely);
       // Its reply may come a moment before its exit.
       for (const Process& daemon : before.daemons) daemon.wait_until_gone(politely.within(500ms));
     }
     const bool killed = kill(in_killing_order(before), deadline);
-    if (unseen && probe(Deadline(1s)) != Presence::kAbsent) {
+    if (unseen && is_there(Deadline(1s))) {
       throw Error(Code::kMps,
                   fmt::format("the MPS daemon in {} does not quit, and none of the processes that "
                               "can be seen from here is proven to be it",
@@ -138,7 +143,7 @@ class Lifecycle {
     }
     bool died = false;
     const auto settled = [&] {
-      if (protocol_.probe(deadline) == Presence::kAnswers) return true;
+      if (is_alive(protocol_.probe(deadline))) return true;
       // Not being found is no proof of death unless it has shown, by logging, that it had started.
       died = read_logs(logs, before).end != before && members().daemons.empty();
       return died;
@@ -161,7 +166,7 @@ class Lifecycle {
 
 Started Daemon::start(const Launch& launch, Deadline deadline) const {
   check_path();
-  control_program();
+  require_programs();
   if (launch.multi_user && (geteuid() != 0 || site_.account)) {
     throw Error(Code::kDenied, "only root can run MPS in multi-user mode",
                 "run it as root, or leave that mode off");
@@ -175,11 +180,21 @@ Started Daemon::start(const Launch& launch, Deadline deadline) const {
   }
 
   const Milliseconds patience = std::min(kSilenceOfAHungDaemon, deadline.left() / 3);
-  const Presence presence = lifecycle.await(Deadline(patience));
+  Presence presence = lifecycle.await(Deadline(patience));
+  while (presence == Presence::kStartingServer && deadline.left() > patience) {
+    presence = lifecycle.probe(Deadline(patience));
+  }
   if (presence == Presence::kAnswers) return Started::kReused;
   if (presence == Presence::kBusy) throw daemon_is_busy(site_);
+  if (presence == Presence::kStartingServer) throw server_is_starting(site_);
+  if (presence == Presence::kUnasked && instance()) {
+    throw Error(Code::kSystem,
+                fmt::format("{} could not run to its end, so the daemon in {} cannot be asked",
+                            kControlProgram, site_.pipe_directory),
+                "run it by hand to see why");
+  }
   // A healthy daemon must not be killed because the caller was in a hurry, or waited for the lock.
-  if (presence == Presence::kSilent && patience < 500ms) {
+  if (presence == Presence::kHung && patience < 500ms) {
     throw Error(Code::kTimeout,
                 fmt::format("no time was left to ask the MPS daemon in {}", site_.pipe_directory),
                 "allow more time");
@@ -193,7 +208,7 @@ Started Daemon::start(const Launch& launch, Deadline deadline) const {
   const auto failure = lifecycle.launch(launch, logs, before, deadline);
   if (!failure) return old == Stopped::kWasNotRunning ? Started::kFresh : Started::kReplaced;
   // Somebody who does not take our lock may have started one at the same moment.
-  if (lifecycle.probe(deadline.within(patience)) == Presence::kAnswers) return Started::kReused;
+  if (is_alive(lifecycle.probe(deadline.within(patience)))) return Started::kReused;
 
   lifecycle.kill({}, deadline);
   const LogReport report = mps::read_logs(logs, before);

@@ -78,6 +78,9 @@ LogReport read_logs(const Directory& directory, LogPosition since) {
   for (const auto& line : read_on(directory.open(kControlLog, O_RDONLY), report.end.control)) {
     const std::string message = message_of(line);
     if (is_failed_server(message)) ++report.failed_servers;
+    if (message.starts_with("new server ") && message.ends_with(": ready")) {
+      report.ready_server = parse_integer<pid_t>(words(message, " :").at(2)).value_or(0);
+    }
     if (message.starts_with("cmd:")) in_command = true;
     if (message == "ui closed") in_command = false;
     if (!in_command && !is_routine(message)) report.last_line = shown(line);

@@ -2,6 +2,8 @@
 // forward, and are the only sign of one where the driver has no other.
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstdint>
 #include <string>
 
@@ -20,6 +22,7 @@ struct LogReport {
   std::string trouble;     // the latest of the most telling lines, safe to print; empty if none
   std::string last_line;   // of the daemon's log, leaving out its record of commands
   bool gpu_fault = false;  // A server has met a fatal GPU error.
+  pid_t ready_server = 0;  // the last that came up
   LogPosition end;
 
   bool crash_loop() const { return failed_servers >= 3; }

@@ -17,9 +17,7 @@ enum class Role { kOther, kDaemon, kServer };
 Role role_of(const Process& process) {
   // The short name comes first because reading it cannot block; a command line is in the process's
   // memory, which may be locked inside a driver.
-  if (read_file(fmt::format("/proc/{}/comm", process.pid)) != "nvidia-cuda-mps\n") {
-    return Role::kOther;
-  }
+  if (!runs_mps(process)) return Role::kOther;
   const std::vector<std::string> command = process.command();
   const std::string program = command.empty() ? "" : base_name(command[0]);
   if (program == "nvidia-cuda-mps-server") return Role::kServer;
@@ -94,6 +92,17 @@ class Proof {
   const std::optional<Directory>& directory_;
 };
 
+// Driver 535 writes no pid file, but it has this.
+std::optional<Process> holder_of_lock(const Directory& directory) {
+  const Fd file = directory.open("control_lock", O_RDONLY);
+  struct flock lock {};
+  lock.l_type = F_WRLCK;
+  if (!file || fcntl(file.get(), F_GETLK, &lock) != 0 || lock.l_type == F_UNLCK) {
+    return std::nullopt;
+  }
+  return Process::find(lock.l_pid);
+}
+
 std::optional<Process> named_by_pid_file(const Directory& directory) {
   const Fd file = directory.open(kPidFile, O_RDONLY);
   std::array<char, 32> text{};
@@ -103,6 +112,10 @@ std::optional<Process> named_by_pid_file(const Directory& directory) {
 }
 
 }  // namespace
+
+bool runs_mps(const Process& process) {
+  return read_file(fmt::format("/proc/{}/comm", process.pid)) == "nvidia-cuda-mps\n";
+}
 
 Members find_members(const Site& site, const std::optional<Directory>& directory) {
   const Proof proof(site, directory);
@@ -118,9 +131,11 @@ Members find_members(const Site& site, const std::optional<Directory>& directory
 }
 
 std::optional<Process> find_daemon(const Site& site, const std::optional<Directory>& directory) {
-  const auto hint = directory ? named_by_pid_file(*directory) : std::nullopt;
-  if (hint && role_of(*hint) == Role::kDaemon && Proof(site, directory).is_daemon(*hint)) {
-    return hint;
+  for (const auto find_hint : {holder_of_lock, named_by_pid_file}) {
+    const auto hint = directory ? find_hint(*directory) : std::nullopt;
+    if (hint && role_of(*hint) == Role::kDaemon && Proof(site, directory).is_daemon(*hint)) {
+      return hint;
+    }
   }
   const std::vector<Process> daemons = find_members(site, directory).daemons;
   if (daemons.empty()) return std::nullopt;

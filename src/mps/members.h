@@ -1,6 +1,6 @@
 // Which processes belong to a pipe directory.
 //
-// The pid file is world-writable and PIDs are reused, so it is only a hint. Clients name the
+// Anybody can write the pid file or take control_lock, so those are only hints. Clients name the
 // directory in their environment too, so that is not enough either. A member
 //   - runs as a user who could own the directory's daemon,
 //   - is MPS's daemon or server, and
@@ -19,6 +19,9 @@ namespace gpuslice::mps {
 
 inline constexpr const char* kPidFile = "nvidia-cuda-mps-control.pid";
 
+// Whether it is one of MPS's programs, by its short name. Reading that cannot block.
+bool runs_mps(const Process& process);
+
 struct Members {
   std::vector<Process> daemons;  // more than one only while one of them forks or fails to start
   std::vector<Process> servers;
@@ -29,7 +32,7 @@ struct Members {
 // `directory` is nothing if it has been removed, which its processes can outlive.
 Members find_members(const Site& site, const std::optional<Directory>& directory);
 
-// Looks through all processes only if the pid file is wrong.
+// Looks through all processes only if neither the lock's holder nor the pid file leads to it.
 std::optional<Process> find_daemon(const Site& site, const std::optional<Directory>& directory);
 
 }  // namespace gpuslice::mps

@@ -1,5 +1,7 @@
 #include "mps/protocol2.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -23,7 +25,8 @@ bool is_missing_server(std::string_view reply) {
 
 bool is_complaint(std::string_view reply) {
   return says(reply, {"invalid", "unknown", "unrecognized", "not found", "error", "fail", "cannot",
-                      "unable", "denied", "not permitted", "not supported", "usage"});
+                      "unable", "denied", "not permitted", "not supported", "usage", "privilege",
+                      "is required"});
 }
 
 std::optional<std::vector<pid_t>> read_pids(std::string_view reply) {
@@ -68,12 +71,32 @@ constexpr std::string_view kThreads = "active_thread_percentage";
 constexpr std::string_view kMemory = "device_pinned_mem_limit";
 constexpr const char* kMultiUser = "-multiuser-server";
 
+// A front end that the daemon drops may print nothing and exit 0, just like one whose command has
+// an empty reply (535 and 550; tests/mps/test_conversations.py). So each run also asks this, which
+// always has an answer, and the run counts only if that answer is its last line.
+constexpr const char* kReceipt = "get_default_active_thread_percentage\n";
+
+// What comes before the receipt's answer. Its decimal point tells that from a small PID.
+std::optional<std::string> before_receipt(std::string_view output) {
+  output = trim(output);
+  const std::size_t last_line = output.rfind('\n') + 1;
+  const std::string_view receipt = output.substr(last_line);
+  if (!read_percentage(receipt) || receipt.find('.') == std::string_view::npos) return std::nullopt;
+  return std::string(output.substr(0, last_line));
+}
+
 }  // namespace
 
 Error daemon_is_busy(const Site& site) {
   return {Code::kUnavailable,
           fmt::format("the MPS daemon in {} is busy with another caller", site.pipe_directory),
           fmt::format("close any {} that is open on it, or stop it", kControlProgram)};
+}
+
+Error server_is_starting(const Site& site) {
+  return {Code::kUnavailable,
+          fmt::format("the MPS daemon in {} is starting a server", site.pipe_directory),
+          "try again, or allow more time"};
 }
 
 Error no_such_server(const Site& site, pid_t server) {
@@ -91,11 +114,15 @@ Command Protocol2::control() const {
 
 Outcome Protocol2::launch(const Launch& launch, Deadline deadline) const {
   Command command = control();
+  command.environment = in_our_slice(std::move(command.environment));
   command.arguments.emplace_back("-d");
   if (launch.multi_user) command.arguments.emplace_back(kMultiUser);
   if (!launch.gpus.empty()) command.environment.set("CUDA_VISIBLE_DEVICES", join(launch.gpus, ","));
-  const auto keeper = variable(kKeeperVariable);
-  return keeper ? run_in_keeper(*keeper, command, deadline) : run(command, deadline);
+  if (const auto keeper = variable(kKeeperVariable)) {
+    return run_in_keeper(*keeper, command, deadline);
+  }
+  put_server_on_path(command.environment);
+  return run(command, deadline);
 }
 
 bool Protocol2::is_multi_user(const std::vector<std::string>& daemon_command) {
@@ -103,30 +130,46 @@ bool Protocol2::is_multi_user(const std::vector<std::string>& daemon_command) {
                      [](const std::string& flag) { return flag == kMultiUser || flag == "-M"; });
 }
 
-// Commands go on stdin, one to a run, since replies have no ends by which to tell them apart.
-Protocol2::Reply Protocol2::send(const std::string& command, Deadline deadline) const {
-  const Command front_end = control();
-  Reply reply{Presence::kSilent};
+// Commands go on stdin, one to a run beside the receipt, since replies have no ends by which to
+// tell them apart.
+Protocol2::Reply Protocol2::run_once(const std::string& input, Deadline deadline) const {
+  Outcome outcome = run(control(), deadline, input);
+  if (!outcome.status) return {Presence::kHung};
+  if (auto reply = before_receipt(outcome.out)) {
+    outcome.out = *std::move(reply);
+    // Beside a reply, stderr is somebody else's noise, such as the loader's.
+    const bool on_stderr = trim(outcome.out).empty() && !says(outcome.err, {"ld.so"});
+    return {Presence::kAnswers, std::string(trim(on_stderr ? outcome.err : outcome.out)), outcome};
+  }
+  const std::string all(trim(outcome.out + outcome.err));
+  if (*outcome.status >= 126) return {Presence::kUnasked, all};
+  if (says(all, {"cannot find mps"})) return {Presence::kAbsent, all};
+  // Anything else is taken for a drop, whatever its status, if there is a socket to be dropped by.
+  const bool has_no_socket =
+      access((site_.pipe_directory + "/control").c_str(), F_OK) != 0 && errno == ENOENT;
+  return {has_no_socket ? Presence::kAbsent : Presence::kBusy, all};
+}
+
+// MPS never runs a command that it drops, so it is safe to send it again.
+Protocol2::Reply Protocol2::run_until_heard(const std::string& input, Deadline deadline) const {
+  const Milliseconds allowed = deadline.left();
+  Reply reply{};
   const auto got_through = [&] {
+    const bool is_late_retry = reply.presence == Presence::kBusy && deadline.left() <= allowed / 2;
+    Reply latest = run_once(input, deadline);
     // A retry that the deadline cuts short says nothing new.
-    if (deadline.left() > 500ms) reply = {Presence::kSilent};
-    const Outcome outcome = run(front_end, deadline, command + "\n");
-    if (!outcome.status) return true;
-    // These two are known by their words; their stream and exit status are not to be relied on.
-    const std::string all(trim(outcome.out + outcome.err));
-    if (says(all, {"cannot send command"})) {
-      reply = {Presence::kBusy, all};  // Another front end is connected, and ours was not heard.
-    } else if (says(all, {"cannot find mps"}) || *outcome.status != 0) {
-      reply = {Presence::kAbsent, all, *outcome.status >= 126};
-    } else {
-      // Beside a reply, stderr is somebody else's noise, such as the loader's.
-      const bool on_stderr = trim(outcome.out).empty() && !says(all, {"ld.so"});
-      reply = {Presence::kAnswers, on_stderr ? all : std::string(trim(outcome.out))};
-    }
+    if (latest.presence != Presence::kHung || !is_late_retry) reply = std::move(latest);
     return reply.presence != Presence::kBusy;
   };
   deadline.ask_until(got_through, 100ms);
+  if (reply.presence == Presence::kHung && Daemon(site_).is_starting_server()) {
+    reply.presence = Presence::kStartingServer;
+  }
   return reply;
+}
+
+Protocol2::Reply Protocol2::send(const std::string& command, Deadline deadline) const {
+  return run_until_heard(fmt::format("{}\n{}", command, kReceipt), deadline);
 }
 
 std::string Protocol2::ask(const std::string& command, Deadline deadline) const {
@@ -137,21 +180,22 @@ std::string Protocol2::ask(const std::string& command, Deadline deadline) const 
     case Presence::kAnswers:
       break;
     case Presence::kAbsent:
-      if (reply.crashed) {
-        throw Error(Code::kSystem,
-                    fmt::format("{} could not run to its end ({})", kControlProgram,
-                                reply.text.empty() ? "it was killed" : printable(reply.text)));
-      }
       throw Error(Code::kMps,
                   fmt::format("no MPS daemon answers in {} ({})", where, printable(reply.text)),
                   "start one with `gpuslice mps start`");
     case Presence::kBusy:
       throw daemon_is_busy(site_);
-    case Presence::kSilent:
+    case Presence::kStartingServer:
+      throw server_is_starting(site_);
+    case Presence::kHung:
       throw Error(Code::kTimeout,
                   fmt::format("the MPS daemon in {} did not reply to '{}' in {}", where, command,
                               format_duration(allowed)),
                   "`gpuslice mps start` replaces a hung daemon");
+    case Presence::kUnasked:
+      throw Error(Code::kSystem,
+                  fmt::format("{} could not run to its end ({})", kControlProgram,
+                              reply.text.empty() ? "it was killed" : printable(reply.text)));
   }
   return std::move(reply.text);
 }
@@ -171,18 +215,27 @@ void Protocol2::reject(const std::string& command, const std::string& reply) con
               "check that this driver's MPS has that command");
 }
 
-Protocol2::Presence Protocol2::probe(Deadline deadline) const {
-  const Reply reply = send(scoped("get", kThreads, kDefault), deadline);
-  const bool is_noise = reply.presence == Presence::kAnswers && !read_percentage(reply.text);
-  return is_noise ? Presence::kSilent : reply.presence;
+// It asks twice, since a server's start may end just as the first silence does.
+Presence Protocol2::probe(Deadline deadline) const {
+  const Presence first = run_until_heard(kReceipt, deadline.within(deadline.left() / 2)).presence;
+  const bool is_open = first == Presence::kHung || first == Presence::kBusy;
+  if (!is_open) return first;
+  const Presence second = run_until_heard(kReceipt, deadline).presence;
+  return second == Presence::kHung ? first : second;
 }
 
 void Protocol2::quit(Milliseconds grace, Deadline deadline) const {
   const auto seconds = std::max(1s, std::chrono::ceil<std::chrono::seconds>(grace));
   try {
-    send(fmt::format("quit -t {}", seconds.count()), deadline);
+    // A quit that was obeyed looks just like one that was dropped, and no receipt survives it. So
+    // it is sent until there is no daemon to be found.
+    run_until_heard(fmt::format("quit -t {}\n", seconds.count()), deadline);
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): what does not quit is killed.
   }
+}
+
+Outcome Protocol2::quote(const std::string& command, Deadline deadline) const {
+  return send(command, deadline).outcome;
 }
 
 std::vector<pid_t> Protocol2::server_list(Deadline deadline) const {
@@ -205,6 +258,10 @@ Server::State Protocol2::server_state(pid_t server, Deadline deadline) const {
   return kUnknown;
 }
 
+bool Protocol2::is_ready(pid_t server, Deadline deadline) const {
+  return !ask_about(server, scoped("get", kThreads, server), deadline).empty();
+}
+
 std::vector<pid_t> Protocol2::client_list(pid_t server, Deadline deadline) const {
   const std::string command = fmt::format("get_client_list {}", server);
   const std::string reply = ask_about(server, command, deadline);
@@ -219,7 +276,7 @@ void Protocol2::start_server(uid_t uid, Deadline deadline) const {
 
 Termination Protocol2::terminate_client(pid_t server, pid_t client, Deadline deadline) const {
   const Reply reply = send(fmt::format("terminate_client {} {}", server, client), deadline);
-  if (reply.presence == Presence::kSilent) return Termination::kHung;
+  if (reply.presence == Presence::kHung) return Termination::kHung;
   if (reply.presence != Presence::kAnswers) return Termination::kRefused;
   if (reply.text == "0") return Termination::kTerminated;
   const bool gone = is_missing_server(reply.text) || says(reply.text, {"invalid process"});

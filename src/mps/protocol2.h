@@ -12,6 +12,7 @@
 namespace gpuslice::mps {
 
 Error daemon_is_busy(const Site& site);
+Error server_is_starting(const Site& site);
 Error no_such_server(const Site& site, pid_t server);
 
 // Each call is one run of the control program, and throws as Daemon's calls do. The caller holds
@@ -23,12 +24,17 @@ class Protocol2 {
   Outcome launch(const Launch& launch, Deadline deadline) const;
   static bool is_multi_user(const std::vector<std::string>& daemon_command);
 
-  enum class Presence { kAnswers, kAbsent, kBusy, kSilent };
   Presence probe(Deadline deadline) const;
   void quit(Milliseconds grace, Deadline deadline) const;  // whether it worked is not told
 
+  // A command's reply as the control program gave it, for a report. No status if it was not heard.
+  Outcome quote(const std::string& command, Deadline deadline) const;
+
   std::vector<pid_t> server_list(Deadline deadline) const;
   Server::State server_state(pid_t server, Deadline deadline) const;
+  // A server is listed from the moment of its fork. Until it is ready, every command about it is
+  // dropped, with an empty reply that would read as no clients, no limit or a setting made.
+  bool is_ready(pid_t server, Deadline deadline) const;
   std::vector<pid_t> client_list(pid_t server, Deadline deadline) const;
   void start_server(uid_t uid, Deadline deadline) const;
   Termination terminate_client(pid_t server, pid_t client, Deadline deadline) const;
@@ -45,10 +51,12 @@ class Protocol2 {
   struct Reply {
     Presence presence;
     std::string text;
-    bool crashed = false;  // The control program could not be loaded, or was killed.
+    Outcome outcome;  // without the receipt; only if the daemon answered
   };
 
   Command control() const;
+  Reply run_once(const std::string& input, Deadline deadline) const;
+  Reply run_until_heard(const std::string& input, Deadline deadline) const;
   Reply send(const std::string& command, Deadline deadline) const;
   std::string ask(const std::string& command, Deadline deadline) const;
   std::string ask_about(Scope scope, const std::string& command, Deadline deadline) const;

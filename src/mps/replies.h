@@ -10,6 +10,21 @@
 
 namespace gpuslice::mps {
 
+// What came of calling on a daemon. Only kAbsent and kHung are reasons to replace it.
+enum class Presence {
+  kAnswers,
+  kAbsent,          // The control program says that there is none.
+  kBusy,            // It dropped the call, as it does while another front end is connected.
+  kStartingServer,  // It answers nothing until that server is up, or has failed.
+  kHung,            // It is silent, and no server accounts for that.
+  kUnasked,         // The control program could not be loaded, or was killed.
+};
+
+constexpr bool is_alive(Presence presence) {
+  return presence == Presence::kAnswers || presence == Presence::kBusy ||
+         presence == Presence::kStartingServer;
+}
+
 struct Server {
   enum class State { kUnknown, kInitializing, kActive, kFault };  // Older drivers do not tell.
 

@@ -2,11 +2,22 @@
 
 #include <sys/stat.h>
 
+#include <filesystem>
+
 #include "base/error.h"
 #include "base/files.h"
 #include "base/text.h"
 
 namespace gpuslice::mps {
+namespace {
+
+constexpr const char* kHowToInstall =
+    "install the NVIDIA driver's compute utilities (nvidia-compute-utils on Ubuntu, "
+    "nvidia-cuda-mps on Debian), or add its directory to PATH";
+
+std::string search_path() { return variable("PATH").value_or("/usr/local/bin:/usr/bin:/bin"); }
+
+}  // namespace
 
 std::string default_pipe_directory() {
   if (const auto chosen = variable(kPipeVariable)) return absolute_path(*chosen);
@@ -24,14 +35,32 @@ std::string default_pipe_directory() {
 }
 
 std::optional<std::string> find_control_program() {
-  return find_program(kControlProgram, variable("PATH").value_or("/usr/local/bin:/usr/bin:/bin"));
+  return find_program(kControlProgram, search_path());
 }
 
 std::string control_program() {
   if (auto found = find_control_program()) return *std::move(found);
   throw Error(Code::kMps, fmt::format("MPS is not installed: {} is not on PATH", kControlProgram),
-              "install the NVIDIA driver's compute utilities (nvidia-compute-utils on Ubuntu, "
-              "nvidia-cuda-mps on Debian), or add its directory to PATH");
+              kHowToInstall);
+}
+
+std::string server_program() {
+  const std::string control = control_program();
+  std::string places = search_path();
+  std::error_code ignored;
+  for (const std::string& path : {control, std::filesystem::canonical(control, ignored).string()}) {
+    const std::string directory = parent_path(path);
+    places += fmt::format(":{}:{}/sbin", directory, parent_path(directory));
+  }
+  if (auto found = find_program(kServerProgram, places)) return *std::move(found);
+  throw Error(Code::kMps,
+              fmt::format("MPS is only half installed: {} is neither on PATH nor beside {}",
+                          kServerProgram, control),
+              kHowToInstall);
+}
+
+void put_server_on_path(Environment& daemons) {
+  daemons.set("PATH", fmt::format("{}:{}", parent_path(server_program()), search_path()));
 }
 
 Environment clean_environment(Environment environment) {
@@ -45,6 +74,16 @@ Environment clean_environment(Environment environment) {
   });
   environment.unset("LD_PRELOAD");
   if (!preloads.empty()) environment.set("LD_PRELOAD", join(preloads, ":"));
+  return environment;
+}
+
+Environment in_our_slice(Environment environment) {
+  const auto slice = variable("GPUSLICE_SLICE");
+  const auto preloads = variable("LD_PRELOAD");
+  if (slice && preloads) {
+    environment.set("GPUSLICE_SLICE", *slice);
+    environment.set("LD_PRELOAD", *preloads);
+  }
   return environment;
 }
 

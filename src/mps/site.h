@@ -9,6 +9,7 @@
 namespace gpuslice::mps {
 
 inline constexpr const char* kControlProgram = "nvidia-cuda-mps-control";
+inline constexpr const char* kServerProgram = "nvidia-cuda-mps-server";
 inline constexpr const char* kPipeVariable = "CUDA_MPS_PIPE_DIRECTORY";
 inline constexpr const char* kLogVariable = "CUDA_MPS_LOG_DIRECTORY";
 
@@ -30,7 +31,16 @@ std::string default_pipe_directory();
 std::optional<std::string> find_control_program();
 std::string control_program();
 
+// The server that a daemon would run: the one on PATH, or else the one that was installed with the
+// control program. Throws an Error(kMps) that says how to get it.
+std::string server_program();
+// A daemon finds its server through PATH alone, and Debian puts it in sbin, off a user's PATH.
+void put_server_on_path(Environment& daemons);
+
 // `environment` without whatever would put a process in a slice or under MPS's limits.
 Environment clean_environment(Environment environment = Environment::current());
+// `environment` with this process's slice put back, if it has one, for a program that must see the
+// job's GPUs and not the machine's.
+Environment in_our_slice(Environment environment = clean_environment());
 
 }  // namespace gpuslice::mps

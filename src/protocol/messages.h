@@ -9,6 +9,7 @@
 #include <string>
 #include <variant>
 
+#include "base/cold_start.h"
 #include "base/error.h"
 #include "protocol/status.h"
 #include "slices/slice.h"
@@ -18,7 +19,7 @@ namespace gpuslice::protocol {
 inline constexpr int kVersion = 1;
 inline constexpr std::size_t kMaxCallSize = 16384;
 // The longest that the agent works on a grant that has room: starting MPS, or waiting for memory.
-inline constexpr Milliseconds kLongestPreparation = 40s;
+inline constexpr Milliseconds kLongestPreparation = 40s + kColdStart;
 // The longest that a Stop can take, whatever the configured grace.
 inline constexpr Milliseconds kLongestStop = 65min;
 

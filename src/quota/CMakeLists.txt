@@ -3,7 +3,7 @@
 # All of it but the dlsym entry, so that tests can also link it into a program.
 add_library(quota_core OBJECT
   ../ledger/account.cc ../ledger/layout.cc ../ledger/pulse.cc ../ledger/view.cc
-  allocations.cc environment.cc gpu.cc hami.cc identity.cc process.cc log.cc mps.cc real.cc source.cc
+  allocations.cc environment.cc gpu.cc hami.cc identity.cc process.cc log.cc mps.cc own_mps.cc real.cc source.cc
   start.cc
   hooks/arrays.cc hooks/code.cc hooks/contexts.cc hooks/graphs.cc hooks/launches.cc
   hooks/launch_timings.cc hooks/lookup.cc

@@ -12,7 +12,6 @@
 namespace gpuslice::quota {
 namespace {
 
-constexpr const char* kPipeDirectory = "CUDA_MPS_PIPE_DIRECTORY";
 constexpr const char* kThreadPercentage = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
 // Removed: it is fixed when a client attaches, so it would keep the slice from growing.
 constexpr const char* kPinnedLimit = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT";
@@ -20,8 +19,6 @@ constexpr std::array kNames{kVisibleDevices, kPipeDirectory, kThreadPercentage, 
 
 // Nobody can make this directory, so no daemon can capture an isolated job.
 constexpr const char* kNoDaemon = "/proc/gpuslice-no-mps";
-
-using Entry = ledger::Text<32 + ledger::kMaxGpus * sizeof(ledger::GpuTerms::uuid)>;
 
 std::optional<std::size_t> find_gpu(std::string_view name, std::span<const ledger::GpuTerms> gpus) {
   while (name.starts_with(' ')) name.remove_prefix(1);
@@ -53,12 +50,8 @@ std::optional<std::size_t> variable_of(std::string_view entry) {
 
 // Returns how many entries it wrote.
 std::size_t write_entries(const ledger::Terms& terms, const Selection& selection, Entry* entries) {
-  Entry& devices = entries[0];
-  int size = std::snprintf(devices.data(), devices.size(), "%s=", kVisibleDevices);
-  for (std::size_t ordinal = 0; ordinal < selection.count; ++ordinal) {
-    size += std::snprintf(&devices[size], devices.size() - size, "%s%s", ordinal != 0 ? "," : "",
-                          terms.gpus[selection.indices[ordinal]].uuid.data());
-  }
+  write_visible_devices(terms, selection, entries[0]);
+  if (terms.allows_own_mps()) return 1;
   const bool overlap = terms.mode == ledger::Mode::kOverlap;
   std::snprintf(entries[1].data(), sizeof(Entry), "%s=%s", kPipeDirectory,
                 overlap ? terms.mps_pipe_directory.data() : kNoDaemon);
@@ -92,6 +85,14 @@ Selection select_gpus(const char* visible_devices, std::span<const ledger::GpuTe
   return selection;
 }
 
+void write_visible_devices(const ledger::Terms& terms, const Selection& selection, Entry& entry) {
+  int size = std::snprintf(entry.data(), entry.size(), "%s=", kVisibleDevices);
+  for (std::size_t ordinal = 0; ordinal < selection.count; ++ordinal) {
+    size += std::snprintf(&entry[size], entry.size() - size, "%s%s", ordinal != 0 ? "," : "",
+                          terms.gpus[selection.indices[ordinal]].uuid.data());
+  }
+}
+
 unsigned thread_percentage(const ledger::Terms& terms, const Selection& selection,
                            const char* own) {
   std::uint64_t share = ledger::kWholeCompute;
@@ -109,7 +110,7 @@ unsigned thread_percentage(const ledger::Terms& terms, const Selection& selectio
 }
 
 DriverEnvironment::DriverEnvironment(const ledger::Terms& terms, const Selection& selection)
-    : original_(__environ) {
+    : managed_(terms.allows_own_mps() ? 1 : kVariables), original_(__environ) {
   static_assert(kNames.size() == kVariables);
   std::size_t size = 0;
   while (original_ != nullptr && original_[size] != nullptr) ++size;
@@ -124,7 +125,7 @@ DriverEnvironment::DriverEnvironment(const ledger::Terms& terms, const Selection
   }
   for (char* entry : std::span(original_, size)) {
     const std::optional<std::size_t> variable = variable_of(entry);
-    if (!variable) {
+    if (!variable || *variable >= managed_) {
       *next++ = entry;
     } else if (displaced_[*variable] == nullptr) {
       displaced_[*variable] = entry;
@@ -143,7 +144,7 @@ DriverEnvironment::~DriverEnvironment() {
   }
   // Somebody has set a variable meanwhile. Going back to the original would lose it, and that array
   // may have been freed.
-  for (std::size_t index = 0; index < kVariables; ++index) {
+  for (std::size_t index = 0; index < managed_; ++index) {
     if (displaced_[index] != nullptr) {
       putenv(displaced_[index]);
     } else {

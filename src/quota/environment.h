@@ -10,6 +10,10 @@
 namespace gpuslice::quota {
 
 inline constexpr const char* kVisibleDevices = "CUDA_VISIBLE_DEVICES";
+inline constexpr const char* kPipeDirectory = "CUDA_MPS_PIPE_DIRECTORY";
+
+// NAME=value
+using Entry = ledger::Text<32 + ledger::kMaxGpus * sizeof(ledger::GpuTerms::uuid)>;
 
 // Indices into a list of GPUs, by CUDA ordinal.
 struct Selection {
@@ -21,10 +25,14 @@ struct Selection {
 // and UUID prefixes, up to the first entry that names nothing. Null selects all of them.
 Selection select_gpus(const char* visible_devices, std::span<const ledger::GpuTerms> gpus);
 
+// A CUDA_VISIBLE_DEVICES that names the selected GPUs by UUID.
+void write_visible_devices(const ledger::Terms& terms, const Selection& selection, Entry& entry);
+
 // The thread percentage for one MPS client of the slice, given the process's own value (or null).
 unsigned thread_percentage(const ledger::Terms& terms, const Selection& selection, const char* own);
 
-// While it lives, the environment holds what the terms ask of the driver.
+// While it lives, the environment holds what the terms ask of the driver. A job that may run its
+// own MPS keeps MPS's variables as it has set them.
 //
 // setenv() may free the array that another thread's getenv() is reading. This swaps the whole array
 // for a copy and back, and frees neither, so such a thread reads one or the other.
@@ -40,6 +48,7 @@ class DriverEnvironment {
  private:
   static constexpr std::size_t kVariables = 4;
 
+  std::size_t managed_;  // how many of our variables, from the first, are overridden
   char** original_ = nullptr;
   char** copy_ = nullptr;
   Buffer<char*> snapshot_;                     // of the copy, to notice a change by another thread

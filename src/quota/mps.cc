@@ -15,13 +15,15 @@ std::optional<int> attribute(CUdevice device, CUdevice_attribute name) {
 }
 
 // The daemon takes one caller at a time. Knocking with the wrong type of socket tells a live
-// socket from a stale one without becoming a caller.
+// socket from a stale one without becoming a caller. gVisor refuses that knock in either case, and
+// there the daemon's lock tells.
 bool daemon_is_listening(const ledger::Terms& terms) {
   const KeepErrno keep;
   ledger::Text<sizeof terms.mps_pipe_directory + 8> path;
   std::snprintf(path.data(), path.size(), "%s/control", terms.mps_pipe_directory.data());
   const int error = Socket(SOCK_DGRAM).connect(path.data());
-  return error == 0 || error == EPROTOTYPE;
+  return error == 0 || error == EPROTOTYPE ||
+         (error == ECONNREFUSED && find_daemon(terms.mps_pipe_directory.data()));
 }
 
 // No GPU with thread percentages has more than 128 cores in an SM.
@@ -47,6 +49,19 @@ const char* describe(CUresult error) {
 }
 
 }  // namespace
+
+std::optional<pid_t> find_daemon(const char* pipe_directory) {
+  const KeepErrno keep;
+  ledger::Text<256> path;  // MPS allows the directory 87 bytes.
+  std::snprintf(path.data(), path.size(), "%s/control_lock", pipe_directory);
+  const int fd = open(path.data(), O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+  if (fd < 0) return std::nullopt;
+  struct flock lock {};
+  lock.l_type = F_WRLCK;
+  const bool is_held = fcntl(fd, F_GETLK, &lock) == 0 && lock.l_type != F_UNLCK;
+  close(fd);
+  return is_held ? std::optional(lock.l_pid) : std::nullopt;
+}
 
 bool is_mps_enabled(CUdevice device) {
   return attribute(device, CU_DEVICE_ATTRIBUTE_MPS_ENABLED).value_or(0) != 0;

@@ -4,6 +4,10 @@
 // source of evidence is there on every driver, so each is used where it answers.
 #pragma once
 
+#include <sys/types.h>
+
+#include <optional>
+
 #include "abi/cuda.h"
 #include "ledger/terms.h"
 #include "quota/identity.h"
@@ -17,6 +21,10 @@ enum class Attachment {
   kProbablyAttached,
   kProbablyDetached,
 };
+
+// The process that holds a pipe directory's lock, as a live daemon does; 0 if it is outside our PID
+// namespace.
+std::optional<pid_t> find_daemon(const char* pipe_directory);
 
 // By the driver's own word.
 bool is_mps_enabled(CUdevice device);

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "quota/log.h"
+#include "quota/own_mps.h"
 #include "quota/pace/pacer.h"
 #include "quota/process.h"
 
@@ -100,6 +101,7 @@ void resolve_in_advance() {
 
 CUresult start_driver(const ledger::Terms& terms, const Selection& selection, unsigned flags) {
   if (source.origin() == Origin::kHami) return REAL(cuInit)(flags);
+  warn_of_unused_daemon(terms);
   const DriverEnvironment environment(terms, selection);
   if (!environment.is_in_force()) return CUDA_ERROR_OUT_OF_MEMORY;
   const CUresult result = REAL(cuInit)(flags);
@@ -151,8 +153,7 @@ CUresult Process::start_once(unsigned flags) {
   ledger::Terms terms;
   if (const CUresult error = source.read_terms(terms)) return error;
   if (const CUresult error = source.join()) return error;
-  const Selection selection =
-      select_gpus(std::getenv(kVisibleDevices), {terms.gpus.data(), terms.gpu_count});
+  const Selection selection = select_own_gpus(terms);
   CUresult result = start_driver(terms, selection, flags);
   if (result == CUDA_SUCCESS) outcome.failure = result = establish(terms, selection);
   if (result != CUDA_SUCCESS) source.leave();

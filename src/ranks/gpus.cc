@@ -4,6 +4,7 @@
 
 #include "abi/cuda.h"
 #include "abi/cuda_functions.h"
+#include "base/cold_start.h"
 #include "base/error.h"
 #include "base/installation.h"
 #include "base/text.h"
@@ -27,9 +28,10 @@ std::optional<int> devices_of_started_cuda() {
 }
 
 std::vector<std::string> lines_from(const Command& command) {
-  const Outcome outcome = run(command, Deadline(30s));
+  const Outcome outcome = run(command, Deadline(kColdStart));
   if (!outcome.status) {
-    throw Error(Code::kTimeout, "the NVIDIA driver did not list the GPUs in 30s",
+    throw Error(Code::kTimeout,
+                "the NVIDIA driver did not list the GPUs in " + format_duration(kColdStart),
                 "check nvidia-smi");
   }
   std::vector<std::string> lines = words(outcome.out, "\n");
@@ -52,7 +54,7 @@ int device_count() {
 
 Gpus::Gpus() {
   for (const std::string& line :
-       lines_from({{installed_program("gpuslice"), kSurveyCommand}, mps::clean_environment()})) {
+       lines_from({{installed_program("gpuslice"), kSurveyCommand}, mps::in_our_slice()})) {
     const std::vector<std::string> fields = words(line);
     if (fields.size() != 3) continue;
     gpu_states_.push_back(

@@ -2,8 +2,10 @@
 
 #include <sys/socket.h>
 
+#include "base/cold_start.h"
 #include "base/files.h"
 #include "base/text.h"
+#include "mps/keeper.h"
 #include "ranks/gpus.h"
 #include "ranks/origin.h"
 #include "ranks/watcher.h"
@@ -16,7 +18,6 @@ constexpr const char* kPercentageVariable = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
 constexpr Compute kOnePercent = kWholeGpu / 100;
 
 constexpr Milliseconds kTimeToStart = 20s;
-constexpr Milliseconds kTimeForServer = 40s;  // It makes a context on each of its GPUs.
 constexpr Milliseconds kTimeToAnswer = 10s;
 
 // What a rank wants of its daemon.
@@ -34,10 +35,10 @@ int whole_percentage(double given) {
   throw Error(Code::kInvalid, "an MPS thread percentage must be from 1 to 100");
 }
 
-// The pipe directory of the enclosing slice's daemon; nothing outside a slice.
+// The pipe directory of the enclosing slice's daemon; nothing where the ranks may start their own.
 std::optional<std::string> daemon_of_slice() {
   const auto terms = enclosing_slice();
-  if (!terms) return std::nullopt;
+  if (!terms || terms->allows_own_mps()) return std::nullopt;
   if (terms->mode == ledger::Mode::kOverlap) return terms->mps_pipe_directory.data();
   throw Error(
       Code::kMps,
@@ -47,7 +48,7 @@ std::optional<std::string> daemon_of_slice() {
 
 std::vector<std::string> usable_gpus(const Gpus& machine, const std::vector<std::string>& ids) {
   std::vector<std::string> uuids = machine.select(Environment::current(), ids);
-  mps::control_program();
+  mps::require_programs();
   machine.require_capable(uuids);
   return uuids;
 }
@@ -82,14 +83,20 @@ struct Admission {
     }
   }
 
-  bool answers() const { return daemon.answers(Deadline(kTimeToAnswer)); }
+  mps::Presence presence() const { return daemon.presence(Deadline(kTimeToAnswer)); }
+
+  bool has_failed() const {
+    const mps::Presence found = presence();
+    return found == mps::Presence::kAbsent || found == mps::Presence::kHung;
+  }
 
   void replace_or_start() const {
     if (const auto own = roster.own_daemon()) {
-      if (own->process && own->settings == settings.text() && answers()) return;
+      if (own->process && own->settings == settings.text() && !has_failed()) return;
       roster.stop_own_daemon();
     }
-    if (daemon.instance() || answers()) return;  // It is somebody else's, even if it is hung.
+    if (daemon.instance() || is_alive(presence()))
+      return;  // It is somebody else's, even if it is hung.
 
     roster.set_own_daemon(OwnDaemon{});
     const mps::Launch launch{settings.all_gpus ? std::vector<std::string>() : settings.gpus};
@@ -100,14 +107,14 @@ struct Admission {
       daemon.set_thread_percentage(mps::kDefault, settings.thread_percentage * kOnePercent,
                                    Deadline(kTimeToAnswer));
     }
-    daemon.start_server(Deadline(kTimeForServer));  // A daemon answers even if no server can run.
+    daemon.start_server(Deadline(kColdStart));  // A daemon answers even if no server can run.
     if (const auto running = daemon.instance()) {
       roster.set_own_daemon(OwnDaemon{running->process, settings.text()});
     }
   }
 
   void verify() const {
-    const Deadline deadline(kTimeToAnswer);
+    const Deadline deadline(daemon.is_starting_server() ? kColdStart : kTimeToAnswer);
     const std::vector<mps::Server> servers = daemon.servers(deadline);
     const Compute offered = daemon.thread_percentage(
         servers.empty() ? mps::kDefault : mps::Scope(servers.front().pid), deadline);

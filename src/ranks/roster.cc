@@ -19,7 +19,7 @@ constexpr std::string_view kFailureFile = "failure";
 
 constexpr Milliseconds kTimeToStop = 15s;
 // Longer than any one holder needs, with room for a few hundred quick ones before it.
-constexpr Milliseconds kTimeForLock = 3min;
+constexpr Milliseconds kTimeForLock = 5min;
 // How far apart ranks may arrive and still share a failure.
 constexpr std::uint64_t kFailureSeconds = 120;
 constexpr std::time_t kSecondsToReadLogs = std::time_t{24} * 60 * 60;
@@ -41,14 +41,6 @@ std::string canonical(const std::string& path) {
   std::string resolved(PATH_MAX, '\0');
   if (realpath(path.c_str(), resolved.data()) != nullptr) return resolved.c_str();
   return fmt::format("{}/{}", canonical(parent_path(path)), base_name(path));
-}
-
-// On the clock of Process::start_time.
-std::uint64_t ticks_now() {
-  timespec now{};
-  clock_gettime(CLOCK_BOOTTIME, &now);
-  const long rate = sysconf(_SC_CLK_TCK);
-  return now.tv_sec * rate + now.tv_nsec * rate / 1'000'000'000;
 }
 
 void write_lines(const std::string& path, const std::vector<std::string>& lines) {
@@ -199,7 +191,7 @@ void Roster::stop_own_daemon() const {
 }
 
 void Roster::record_failure(const Error& error, const std::string& settings) const {
-  write_lines(file(kFailureFile), {std::to_string(ticks_now()), settings,
+  write_lines(file(kFailureFile), {std::to_string(ticks_since_boot()), settings,
                                    std::to_string(static_cast<int>(error.code())),
                                    printable(error.what()), Membership{Process::self()}.text()});
 }
@@ -210,7 +202,7 @@ void Roster::throw_shared_failure(const std::string& settings) const {
   if (lines.size() <= kFirstTold || lines[kSettings] != settings) return;
   const Membership self{Process::self()};
   const auto time = parse_integer<std::uint64_t>(lines[kTime]).value_or(0);
-  const bool recent = ticks_now() - time < kFailureSeconds * sysconf(_SC_CLK_TCK);
+  const bool recent = ticks_since_boot() - time < kFailureSeconds * sysconf(_SC_CLK_TCK);
   const bool told = std::count(lines.begin() + kFirstTold, lines.end(), self.text()) > 0;
   if (!recent || told || self.process.start_time > time) return;
   lines.push_back(self.text());

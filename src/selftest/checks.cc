@@ -68,7 +68,8 @@ std::vector<Transcript> question_mps(const mps::Site& site) {
     if (flag != nullptr) control.arguments.emplace_back(flag);
     control.environment.set(mps::kPipeVariable, site.pipe_directory);
     const mps::Turn turn(site, Milliseconds(2s));
-    const Outcome outcome = run(control, Deadline(5s), question + "\n");
+    const Outcome outcome =
+        flag != nullptr ? run(control, Deadline(5s)) : turn->quote(question, Deadline(5s));
     replies.push_back(
         {flag != nullptr ? flag : question, outcome.status, outcome.out, outcome.err});
     return outcome.out;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/cold_start.h"
 #include "base/spawn.h"
 #include "selftest/report.h"
 
@@ -55,7 +56,7 @@ class Load {
   Outcome run_beside(const std::string& program, const std::string& arguments) const;
 
  private:
-  static constexpr Milliseconds kPatience = 30s;
+  static constexpr Milliseconds kPatience = kColdStart;
 
   bool has_ended();
   [[noreturn]] void fail(std::string_view what) const;

@@ -56,6 +56,14 @@ struct Slice {
   bool enforced() const { return !lease || lease->enforced; }
   bool any_user() const { return lease && lease->any_user; }
 
+  // It has no neighbours and no limit to keep to, so its job is left as it would be without a
+  // slice.
+  bool is_unshared() const {
+    return whole && std::ranges::all_of(grants, [](const Grant& grant) {
+             return grant.compute == 0 || grant.compute == kWholeGpu;
+           });
+  }
+
   // What MPS gives each of the job's processes; 0 for no limit.
   int thread_percentage() const {
     const Compute compute = grants.front().compute;

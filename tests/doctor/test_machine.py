@@ -49,7 +49,8 @@ def test_a_fault_of_the_machine_is_named_with_its_fix(machine, knob, level, text
 
 
 def test_a_driver_that_hangs_does_not_hang_the_doctor(machine):
-    assert_finds(doctor(machine("nvml_hangs=1")), "problem", "does not answer", "reboot")
+    report = doctor(machine("nvml_hangs=1"), timeout=120)  # It allows for a cold start.
+    assert_finds(report, "problem", "does not answer", "reboot")
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,8 @@ std::string call_from_threads(const Daemon& daemon, Deadline deadline) {
   for (std::jthread& thread : threads) {
     thread = std::jthread([&] {
       if (daemon.start({}, deadline) == Started::kFresh) ++fresh;
-      for (int i = 0; i < 4; ++i) answered += daemon.answers(deadline) ? 1 : 0;
+      for (int i = 0; i < 4; ++i)
+        answered += daemon.presence(deadline) == Presence::kAnswers ? 1 : 0;
     });
   }
   threads.clear();

@@ -345,6 +345,16 @@ def test_inside_a_slice_it_uses_the_slices_daemon(machine, interpreter):
     assert "--mode overlap" in message
 
 
+def test_a_whole_gpu_job_starts_a_daemon_of_its_own_on_its_own_gpu(machine, interpreter):
+    m = machine(gpus="2x16GiB")
+    rank = interpreter(m, "gpuslice", "run", "--gpu=1", "--")
+    daemon = daemon_pid(rank.eval(entering(thread_percentage=25)))
+    assert sms(rank) == 26
+    assert (m.held(0), rank.uuids()) == (0, m.uuids()[1:])
+    rank.exit()
+    wait_until(lambda: not alive(daemon), "the daemon to stop")
+
+
 @pytest.mark.parametrize(
     ("knobs", "reason"),
     [({}, None), ({"mps_absent": 1}, "not on PATH"), ({"capability": 61}, "capability 6.1")],

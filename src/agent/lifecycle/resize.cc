@@ -93,6 +93,12 @@ std::optional<std::vector<std::string>> resize(RunningSlice& job, const protocol
                 fmt::format("MPS cannot give each of {} processes under 1%", slice.processes),
                 "ask for more");
   }
+  if (change.compute.value_or(kWholeGpu) < kWholeGpu && !job.own_mps_servers.empty()) {
+    throw Error(
+        Code::kInvalid,
+        fmt::format("{} runs its own MPS, under which no compute limit could be kept", slice.name),
+        "restart the job with --compute");
+  }
   bool available_now = true;
   for (std::size_t i = 0; i < slice.grants.size(); ++i) {
     available_now &= check_room(job, i, change, gpu_states);

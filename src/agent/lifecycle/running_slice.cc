@@ -7,6 +7,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "base/socket.h"
+#include "mps/members.h"
 #include "protocol/json.h"
 
 namespace gpuslice {
@@ -85,8 +86,8 @@ void RunningSlice::serve_pids() {
   pid_requests_ = loop_.when_readable(pid_listener_.get(), [this] {
     const Fd asker = accept_from(pid_listener_.get());
     if (!asker) return;
-    const ledger::PidReply reply{ledger::kPidReplyVersion,
-                                 in_host_pid_namespace() ? peer_of(asker.get()).pid : 0};
+    const auto peer = in_host_pid_namespace() ? peer_of(asker.get()) : std::nullopt;
+    const ledger::PidReply reply{ledger::kPidReplyVersion, peer ? peer->pid : 0};
     send(asker.get(), &reply, sizeof reply, MSG_NOSIGNAL);
   });
 }
@@ -100,15 +101,12 @@ void RunningSlice::save() const {
 }
 
 ledger::Terms RunningSlice::terms() const {
-  const auto limits_compute = [](const Grant& grant) {
-    return grant.compute > 0 && grant.compute < kWholeGpu;
-  };
   ledger::Terms terms{
       .mode = slice_.mode == Mode::kOverlap ? ledger::Mode::kOverlap : ledger::Mode::kIsolated,
       .burst = slice_.burst,
       .processes = static_cast<std::uint32_t>(slice_.processes),
       .launch_percentage = static_cast<std::uint32_t>(slice_.launch_percentage),
-      .whole = slice_.whole && std::ranges::none_of(slice_.grants, limits_compute)};
+      .whole = slice_.is_unshared()};
   copy_text(slice_.name, terms.name);
   copy_text(slice_.mps_pipe_directory, terms.mps_pipe_directory);
   copy_text(state_.turns(), terms.turns_directory);
@@ -202,6 +200,16 @@ Compute RunningSlice::compute_held() const {
   };
   const bool lingers = std::any_of(attached_.begin(), attached_.end(), started_earlier);
   return std::max(slice_.grants.front().compute, lingers ? slice_.earlier_compute : 0);
+}
+
+void RunningSlice::claim_own_mps_servers() {
+  own_mps_servers.clear();
+  if (!may_have_own_mps_) return;
+  std::erase_if(escapes, [&](const Escape& escape) {
+    const bool is_server = position_of(escape.gpu) && mps::runs_mps(escape.process);
+    if (is_server) own_mps_servers.push_back(escape.process);
+    return is_server;
+  });
 }
 
 std::vector<Process> RunningSlice::known_processes() const {

@@ -63,6 +63,12 @@ class RunningSlice {
   }
   Compute compute_held() const;
 
+  // Whether it could have started an MPS daemon for itself, even if it has been shrunk since.
+  bool may_have_own_mps() const { return may_have_own_mps_; }
+  // NVIDIA's server never goes through the quota library, so a survey takes it for an escape. This
+  // moves it to `own_mps_servers`. Its memory stays counted as the job's.
+  void claim_own_mps_servers();
+
   // Its leader, and its processes that are known to use a GPU.
   std::vector<Process> known_processes() const;
   bool has_ended() const { return leader_ended_ || slice_.released; }
@@ -72,6 +78,7 @@ class RunningSlice {
 
   std::vector<Occupancy> occupancy;  // in the order of the grants
   std::vector<Escape> escapes;
+  std::vector<Process> own_mps_servers;
 
   std::uint32_t mps_failures_seen = 0;
   std::vector<EventLoop::Callback> when_freed;
@@ -92,6 +99,7 @@ class RunningSlice {
   void measure_compute();
 
   Slice slice_;
+  const bool may_have_own_mps_ = slice_.is_unshared() && slice_.mode == Mode::kIsolated;
   const StateDirectory& state_;
   EventLoop& loop_;
   EventLoop::Callback on_exit_;

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "ledger/terms.h"
+#include "mps/members.h"
 
 namespace gpuslice {
 namespace {
@@ -177,6 +178,27 @@ bool stop_processes(const StopOrder& order) {
     wait_for_all(members, *limit);
   }
   return must_kill;
+}
+
+void stop_own_mps(const Slice& ended, const std::vector<Process>& known_servers) {
+  StopOrder order{.slice = ended, .known = known_servers, .whole_job = false, .grace = 2s};
+  std::vector<Process> rest;
+  for (const Process& server : known_servers) {
+    if (const auto parent = parent_of(server); parent && mps::runs_mps(*parent)) {
+      rest.push_back(*parent);
+    }
+  }
+  // Servers first: they hold the GPU, and a daemon removes the shared memory of one that exits.
+  stop_processes(order);
+  const std::shared_ptr<Census> census = Census::take();
+  for (std::size_t row = 0; row < census->table().size(); ++row) {
+    const Process& process = census->table()[row].process;
+    if (mps::runs_mps(process) && census->is_marked_as_in(row, ended)) rest.push_back(process);
+  }
+  if (rest.empty()) return;
+  log("{}: stopping the MPS daemon that it left running", ended.name);
+  order.known = std::move(rest);
+  stop_processes(order);
 }
 
 }  // namespace gpuslice

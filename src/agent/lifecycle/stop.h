@@ -24,4 +24,7 @@ struct StopOrder {
 // SIGTERM, and SIGKILL for what is left after the grace. Returns whether any had to be killed.
 bool stop_processes(const StopOrder& order);
 
+// Ends the MPS daemons and servers that a job started for itself and has left running.
+void stop_own_mps(const Slice& ended, const std::vector<Process>& known_servers);
+
 }  // namespace gpuslice

@@ -3,13 +3,14 @@
 #include <thread>
 
 #include "agent/observe/probe.h"
+#include "base/cold_start.h"
 #include "base/log.h"
 #include "protocol/status.h"
 
 namespace gpuslice {
 namespace {
 
-constexpr Milliseconds kDiscoveryPatience = 15s;
+constexpr Milliseconds kDiscoveryPatience = kColdStart;
 constexpr Milliseconds kXidQuarantine = 10s;
 
 // NVIDIA's Xid catalogue puts these down to the program that was running.

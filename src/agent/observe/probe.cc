@@ -1,5 +1,6 @@
 #include "agent/observe/probe.h"
 
+#include "base/cold_start.h"
 #include "base/error.h"
 #include "base/installation.h"
 #include "base/text.h"
@@ -18,7 +19,7 @@ void run_probe(const std::vector<GpuUuid>& gpus, const std::optional<std::string
   probe.environment.set("CUDA_VISIBLE_DEVICES", join(uuids, ","));
   probe.environment.set(mps::kPipeVariable, pipe_directory.value_or("/dev/null"));
 
-  const Milliseconds patience = 5s + 2s * gpus.size();
+  const Milliseconds patience = kColdStart + 2s * gpus.size();
   const Outcome outcome = run(probe, Deadline(patience));
   if (!outcome.status) {
     throw Error(Code::kTimeout,

@@ -11,7 +11,7 @@
 namespace gpuslice {
 
 // Makes a context on each GPU, through the MPS daemon at `pipe_directory` if one is given. Blocks
-// for a few seconds at most, and throws what went wrong.
+// for as long as a cold start can take, and throws what went wrong.
 void run_probe(const std::vector<GpuUuid>& gpus, const std::optional<std::string>& pipe_directory,
                const std::optional<Credentials>& account);
 

@@ -15,8 +15,7 @@ std::optional<FileIdentity> identity_of(const std::string& path) {
   return FileIdentity(status.st_dev, status.st_ino);
 }
 
-Caller::Caller(Server& server, Fd socket)
-    : server_(server), socket_(std::move(socket)), peer_(peer_of(socket_.get())) {}
+Caller::Caller(Server& server, Fd socket) : server_(server), socket_(std::move(socket)) {}
 
 void Caller::receive() {
   const CallerPtr self = server_.callers_.at(this);
@@ -122,28 +121,60 @@ void Server::accept_some() {
       if (errno == EMFILE || errno == ENFILE) listening_ = loop_.after(100ms, [this] { listen(); });
       return;
     }
+    const std::optional<Peer> peer = peer_of(socket.get());
     const auto caller = std::make_shared<Caller>(*this, std::move(socket));
-    const uid_t uid = caller->peer().uid;
     callers_[caller.get()] = caller;
-    const std::size_t connections = ++connections_[uid];
-    if (!for_all_users_ && uid != geteuid() && uid != 0) {
-      caller->fail(Error(Code::kDenied, "this agent serves only the user who started it"));
-    } else if (connections > kMostConnections + queued_for_(uid)) {
-      caller->fail(
-          Error(Code::kUnavailable,
-                fmt::format("user {} has over {} connections to the agent", uid, kMostConnections),
-                "try again when some have ended"));
-    } else {
-      caller->io_ =
-          loop_.when_readable(caller->socket_.get(), [raw = caller.get()] { raw->receive(); });
-      caller->give_up_after(kPatience);
-      caller->receive();  // The call is usually there already.
-    }
+    caller->give_up_after(kPatience);
+    peer ? admit(*caller, *peer) : await_first_word(*caller);
   }
 }
 
-void Server::forget(Caller& caller) {
+// The kernel has not named the peer, but it will name the sender of the call.
+void Server::await_first_word(Caller& caller) {
+  if (!count_in(caller)) return;
+  pass_credentials(caller.socket_.get());
+  caller.io_ = loop_.when_readable(caller.socket_.get(), [this, &caller] {
+    if (!Deadline(0ms).wait_for(caller.socket_.get(), POLLIN)) return;  // a false alarm
+    const CallerPtr keep = callers_.at(&caller);
+    const std::optional<Peer> sender = sender_on(caller.socket_.get());
+    if (!sender) {
+      return caller.fail(Error(
+          Code::kDenied, "this kernel does not tell the agent who is calling",
+          "use the agent's own release of gpuslice, or a gVisor from November 2025 or later"));
+    }
+    caller.io_.reset();
+    count_out(caller);
+    admit(caller, *sender);
+  });
+}
+
+void Server::admit(Caller& caller, const Peer& peer) {
+  caller.peer_ = peer;
+  if (!count_in(caller)) return;
+  if (!for_all_users_ && peer.uid != geteuid() && peer.uid != 0) {
+    return caller.fail(Error(Code::kDenied, "this agent serves only the user who started it"));
+  }
+  caller.io_ = loop_.when_readable(caller.socket_.get(), [&caller] { caller.receive(); });
+  caller.receive();  // The call is usually there already.
+}
+
+// False if the caller has been turned away.
+bool Server::count_in(Caller& caller) {
+  const uid_t uid = caller.peer().uid;
+  if (++connections_[uid] <= kMostConnections + queued_for_(uid)) return true;
+  caller.fail(
+      Error(Code::kUnavailable,
+            fmt::format("user {} has over {} connections to the agent", uid, kMostConnections),
+            "try again when some have ended"));
+  return false;
+}
+
+void Server::count_out(const Caller& caller) {
   if (--connections_[caller.peer().uid] == 0) connections_.erase(caller.peer().uid);
+}
+
+void Server::forget(Caller& caller) {
+  count_out(caller);
   callers_.erase(&caller);
   on_close_();
 }

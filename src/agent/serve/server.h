@@ -33,6 +33,8 @@ class Caller {
  private:
   friend class Server;
 
+  static constexpr uid_t kUnidentified = -1;
+
   void receive();
   void flush();
   void give_up_after(Milliseconds patience);
@@ -40,7 +42,7 @@ class Caller {
 
   Server& server_;
   Fd socket_;
-  Peer peer_;
+  Peer peer_{0, kUnidentified, 0};
   std::string received_;
   std::string unsent_;
   bool has_called_ = false;
@@ -74,6 +76,10 @@ class Server {
 
   void listen();
   void accept_some();
+  void await_first_word(Caller& caller);
+  void admit(Caller& caller, const Peer& peer);
+  bool count_in(Caller& caller);
+  void count_out(const Caller& caller);
   void forget(Caller& caller);
 
   EventLoop& loop_;

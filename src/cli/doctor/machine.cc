@@ -3,6 +3,7 @@
 #include <future>
 #include <thread>
 
+#include "base/cold_start.h"
 #include "base/files.h"
 #include "base/installation.h"
 #include "base/text.h"
@@ -17,8 +18,6 @@ namespace gpuslice::cli {
 namespace {
 
 constexpr Milliseconds kPatience = 5s;
-// With no persistence daemon, the first call starts every GPU.
-constexpr Milliseconds kDriverStartPatience = 15s;
 constexpr const char* kRevive =
     "look for Xid errors in dmesg; the GPU may need 'nvidia-smi --gpu-reset', or a reboot";
 
@@ -57,7 +56,7 @@ std::vector<Gpu> check_gpus(Findings& findings) {
   std::vector<Gpu> gpus;
   std::vector<std::future<nvidia::ComputeMode>> modes;
   const std::vector<nvidia::Gpu> found =
-      await(in_background(nvidia::discover_gpus), Deadline(kDriverStartPatience));
+      await(in_background(nvidia::discover_gpus), Deadline(kColdStart));
   for (const nvidia::Gpu& gpu : found) {
     gpus.push_back({gpu});
     modes.push_back(in_background([gpu] {
@@ -84,7 +83,7 @@ std::vector<Gpu> check_gpus(Findings& findings) {
 void check_cuda() {
   Command probe{{installed_program("gpusliced"), "probe"}, mps::clean_environment()};
   probe.environment.set(mps::kPipeVariable, "/dev/null");
-  const Outcome outcome = run(probe, Deadline(kDriverStartPatience));
+  const Outcome outcome = run(probe, Deadline(kColdStart));
   if (outcome.status == 0 && !outcome.out.empty()) return;
   throw Error(Code::kNoDriver,
               fmt::format("CUDA does not start: {}", !outcome.status       ? "it gives no answer"
@@ -216,8 +215,9 @@ void check_mps(Findings& findings, const StateDirectory& state, const Status& st
   findings.begin("MPS");
   try {
     const std::string program = mps::control_program();
+    const std::string server = mps::server_program();
     mps::check_pipe_length(state.daemons() + "/01234567/pipe");  // as the agent names them
-    findings.ok("the control program is " + program);
+    findings.ok(fmt::format("the control program is {}, and the server {}", program, server));
   } catch (const Error& error) {
     findings.warning(error.cause() + ", so jobs can only take turns",
                      error.code() == Code::kMps

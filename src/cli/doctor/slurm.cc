@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "base/cold_start.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/installation.h"
@@ -19,8 +20,8 @@ using slurm::Line;
 using slurm::Node;
 
 constexpr const char* kHookProgram = "gpuslice-slurm";
-// A Prolog may wait for MPS to stop and start, and for slurmctld.
-constexpr Milliseconds kShortestTimeout = 60s;
+// A Prolog may wait for MPS to stop and to make a cold start, and for slurmctld.
+constexpr Milliseconds kShortestTimeout = 60s + kColdStart;
 
 // The files that Slurm would run for a hook, which may be given several times or as a pattern.
 std::vector<std::string> programs_of(const Node& node, const std::string& hook) {
@@ -172,7 +173,7 @@ void check_gpu_lines(Findings& findings, const Node& node, const std::vector<Gpu
 void check_system_agent(Findings& findings, const Node& node) {
   const StateDirectory state = StateDirectory::for_system();
   const Fd socket = connect_to(state.socket(), Deadline(1s));
-  if (!socket || peer_of(socket.get()).uid != 0) {
+  if (!socket || listener_of(socket.get(), state.socket()) != 0) {
     if (!node.shares_gpus()) return;
     return findings.problem(
         fmt::format("root has no agent at {}, so a GPU job would drain this node", state.path()),

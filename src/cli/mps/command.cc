@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <numeric>
 
+#include "base/cold_start.h"
 #include "base/error.h"
 #include "base/text.h"
 #include "cli/commands.h"
@@ -67,7 +68,7 @@ int start(const Start& options) {
   try {
     if (options.server) server = fmt::format(", with server {}", daemon.start_server(deadline).pid);
   } catch (const Error&) {
-    if (!reused) daemon.stop(Deadline(options.target.timeout));  // It would retry for ever.
+    if (!reused) daemon.stop(Deadline(options.target.timeout));
     throw;
   }
   const char* done = reused                            ? "Reusing the MPS daemon"
@@ -82,7 +83,7 @@ int start(const Start& options) {
 void add_mps_start_command(Parser& mps) {
   const auto options = std::make_shared<Start>();
   Parser command = mps.subcommand("start", "Start a daemon, and print what its clients must set");
-  options->target.add_options(command, 20s);
+  options->target.add_options(command, 20s + kColdStart);
   command.option("--log-dir", "DIR", options->log_directory, "Default: the pipe directory");
   command.option("--gpu", "ID,...", options->gpus,
                  "Indices or UUIDs. Default: all that CUDA_VISIBLE_DEVICES allows");
@@ -217,7 +218,11 @@ mps::Daemon MpsTarget::daemon(const std::string& log_directory) const {
 }
 
 mps::Daemon MpsTarget::own_daemon(const std::string& log_directory) const {
-  if (!pipe_directory && (variable(ledger::kSliceVariable) || ranks::enclosing_slice())) {
+  const auto is_the_agents = [] {
+    const auto terms = ranks::enclosing_slice();
+    return terms ? !terms->allows_own_mps() : variable(ledger::kSliceVariable).has_value();
+  };
+  if (!pipe_directory && is_the_agents()) {
     throw Error(Code::kDenied, "inside a slice, MPS belongs to the agent and serves other jobs too",
                 "use `gpuslice set` or `gpuslice stop`, or name another daemon with --pipe-dir");
   }

@@ -17,7 +17,7 @@ struct MpsTarget {
 
   void add_options(Parser& command, Milliseconds default_timeout);
   mps::Daemon daemon(const std::string& log_directory = {}) const;
-  // The same, for a command that changes it. Inside a slice, the directory must be named.
+  // The same, for a command that changes it. In a shared slice, the directory must be named.
   mps::Daemon own_daemon(const std::string& log_directory = {}) const;
 };
 

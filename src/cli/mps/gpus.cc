@@ -1,6 +1,7 @@
 #include <future>
 #include <thread>
 
+#include "base/cold_start.h"
 #include "base/error.h"
 #include "base/text.h"
 #include "cli/mps/command.h"
@@ -16,8 +17,9 @@ const std::vector<nvidia::Gpu>& all_gpus() {
     std::packaged_task task(nvidia::discover_gpus);
     auto result = task.get_future();
     std::thread(std::move(task)).detach();  // A call into the driver cannot be interrupted.
-    if (result.wait_for(30s) != std::future_status::ready) {
-      throw Error(Code::kTimeout, "NVML did not list the GPUs in 30s", "check nvidia-smi");
+    if (result.wait_for(kColdStart) != std::future_status::ready) {
+      throw Error(Code::kTimeout, "NVML did not list the GPUs in " + format_duration(kColdStart),
+                  "check nvidia-smi");
     }
     return result.get();
   }();

@@ -33,8 +33,8 @@ Report examine(const mps::Daemon& daemon, Deadline deadline) {
     if (error.code() == Code::kTimeout) {
       report.state = "hung";
     } else if (error.code() == Code::kUnavailable) {
-      report.state = "busy";
-    } else if (error.code() == Code::kMps && !daemon.answers(deadline)) {
+      report.state = daemon.is_starting_server() ? "starting" : "busy";
+    } else if (error.code() == Code::kMps && !is_alive(daemon.presence(deadline))) {
       report.state = report.instance ? "starting" : "stopped";
     } else {
       throw;

@@ -11,7 +11,7 @@
 namespace gpuslice {
 namespace {
 
-// With the 5 s that a check waits for its answer, a wedged daemon is noticed within 10 s.
+// With the 6 s that a check waits for its answer, a wedged daemon is noticed within 10 s.
 constexpr Milliseconds kCheckInterval = 1900ms;
 // A daemon that has run this long is forgiven its earlier failures.
 constexpr Milliseconds kProbation = 60s;

@@ -110,7 +110,7 @@ class MpsPool {
   bool winding_down_ = false;
   std::list<Group> groups_;
   std::map<GpuUuid, Trouble> troubles_;
-  mutable bool has_control_program_ = false;
+  mutable bool has_programs_ = false;
 };
 
 std::vector<GpuUuid> sorted_gpus(const std::vector<Grant>& grants);

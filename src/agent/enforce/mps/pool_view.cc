@@ -1,5 +1,6 @@
 // What the pool says about itself.
 #include "agent/enforce/mps/pool.h"
+#include "mps/keeper.h"
 
 namespace gpuslice {
 
@@ -57,8 +58,8 @@ std::string MpsPool::why_unusable(const nvidia::Gpu& gpu) const {
     return "multi-user and exclusive mode need an agent that runs as root";
   }
   try {
-    if (!has_control_program_) mps::control_program();
-    has_control_program_ = true;
+    if (!has_programs_) mps::require_programs();
+    has_programs_ = true;
     mps::check_pipe_length(pipe_directory({&gpu.uuid, 1}));
   } catch (const Error& error) {
     return error.next_step().empty() ? error.cause()

@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include "agent/observe/probe.h"
+#include "base/cold_start.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "protocol/json.h"
@@ -11,10 +12,10 @@ namespace gpuslice {
 namespace {
 
 constexpr Milliseconds kStartPatience = 15s;
-constexpr Milliseconds kServerPatience = 7s;
 constexpr Milliseconds kStopPatience = 4s;
-constexpr Milliseconds kCheckPatience = 5s;
-constexpr Milliseconds kGlance = 300ms;  // at a daemon that was busy, and probably still is
+constexpr Milliseconds kCheckPatience = 3s;
+constexpr Milliseconds kSecondLook = 3s;  // at a daemon that was silent, before it counts as hung
+constexpr Milliseconds kGlance = 300ms;   // at a daemon that was busy, and probably still is
 
 // Containers have these mounted, so they stay from one daemon to the next unless the user changes.
 void remove_if_anothers(const std::string& directory, uid_t uid) {
@@ -74,7 +75,7 @@ void ManagedDaemon::bring_up(bool with_client) {
   if (with_client) {
     prove();
   } else {
-    daemon.start_server(Deadline(kServerPatience));
+    daemon.start_server(Deadline(kColdStart));
   }
   check();
   find_server_in_nvml(before);
@@ -143,9 +144,13 @@ std::optional<std::vector<mps::Server>> ManagedDaemon::ask_for_servers() {
     return daemon.servers(Deadline(glancing ? kGlance : kCheckPatience));
   } catch (const Error& error) {
     if (error.code() == Code::kTimeout && glancing) return ask_for_servers();
-    // A restart ends every client's work, so what is not the daemon's fault must not cause one.
+    // A restart ends every client's work, so what is not the daemon's fault must not cause one. The
+    // time may have gone on waiting for a turn, and not for the daemon.
+    const bool was_only_late = error.code() == Code::kTimeout &&
+                               daemon.presence(Deadline(kSecondLook)) != mps::Presence::kHung;
     const bool lacks_program = !mps::find_control_program() && daemon.instance();
-    if (error.code() != Code::kUnavailable && error.code() != Code::kSystem && !lacks_program) {
+    if (error.code() != Code::kUnavailable && error.code() != Code::kSystem && !was_only_late &&
+        !lacks_program) {
       throw;
     }
     unasked = error.cause();
