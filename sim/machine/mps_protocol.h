@@ -10,7 +10,8 @@
 
 namespace sim {
 
-// The first packet on a connection. A front end then sends commands, one a packet.
+// The first packet on a connection. A front end is greeted or dropped, and then sends commands, one
+// a packet.
 struct MpsHello {
   AccountId client;  // 0 from a front end.
 };

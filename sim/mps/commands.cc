@@ -3,7 +3,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <charconv>
+#include <cstdlib>
 #include <fstream>
 
 #include "mps/daemon.h"
@@ -17,7 +17,8 @@ class Commands {
     std::string reply;
   };
 
-  Commands(Daemon& daemon, const std::string& line) : daemon_(daemon), line_(line) {
+  Commands(Daemon& daemon, const std::string& line, const Daemon::Peer& caller)
+      : daemon_(daemon), caller_(caller), line_(line) {
     for (std::string_view rest = line; !rest.empty();) {
       if (const std::string_view word = take_until(rest, ' '); !word.empty()) {
         words_.push_back(word);
@@ -25,7 +26,7 @@ class Commands {
     }
   }
 
-  std::string run(bool privileged) {
+  std::string run() {
     struct Command {
       std::string_view name;
       std::string (Commands::*run)();
@@ -33,12 +34,12 @@ class Commands {
     };
     static constexpr Command kCommands[] = {
         {"get_server_list", &Commands::list_servers},
-        {"get_server_status", &Commands::server_status},
+        {"get_server_status", &Commands::server_status, kDriver550},
         {"start_server", &Commands::start_server},
         {"shutdown_server", &Commands::shut_server_down},
         {"get_client_list", &Commands::list_clients},
         {"get_device_client_list", &Commands::list_devices_and_clients},
-        {"device_query", &Commands::list_devices},
+        {"device_query", &Commands::list_devices, kDriver550 + 10},
         {"ps", &Commands::list_processes},
         {"set_default_active_thread_percentage", &Commands::set_default_percentage},
         {"get_default_active_thread_percentage", &Commands::default_percentage},
@@ -58,10 +59,7 @@ class Commands {
       if (command.since > daemon_.knob(Knob::driver_version)) continue;
       help += fmt::format("{}\n", command.name);
       if (command.name != word(0)) continue;
-      const bool asks = command.name.starts_with("get_") || command.name == "ps" ||
-                        command.name == "device_query";
-      const std::string_view guarded = daemon_.choice(Knob::mps_privileged);
-      if (!privileged && (guarded == "all" || (guarded == "changes" && !asks))) {
+      if (daemon_.choice(Knob::mps_privileged) == "all" && !caller_.privileged) {
         throw Rejection{"Permission denied\n"};
       }
       return (this->*command.run)();
@@ -75,6 +73,7 @@ class Commands {
  private:
   [[noreturn]] void reject() const {
     const std::string_view form = daemon_.choice(Knob::mps_unknown_command);
+    if (form == "quoted") throw Rejection{fmt::format("Unknown command \"{}\"\n", word(0))};
     if (form == "named") throw Rejection{fmt::format("Unknown command: {}\n", line_)};
     throw Rejection{form == "silent" ? "" : "Invalid command\n"};
   }
@@ -91,12 +90,49 @@ class Commands {
     return daemon_.choice(Knob::mps_acknowledge) == "echo" ? fmt::format("{}\n", echo) : "";
   }
 
-  Daemon::Server& server(size_t index = 1) const {
-    const int64_t pid = parse_number(word(index)).value_or(0);
-    if (daemon_.server_ && daemon_.server_->pid == pid) return *daemon_.server_;
+  bool may_change() const {
+    return caller_.privileged || daemon_.choice(Knob::mps_privileged) == "none";
+  }
+
+  // Driver 535 gives no reason.
+  [[noreturn]] void refuse(std::string_view reason) const {
+    const bool explains = daemon_.knob(Knob::driver_version) >= kDriver550;
+    throw Rejection{fmt::format("Insufficient privileges for UID {}{}{}\n", caller_.credentials.uid,
+                                explains ? ". " : "", explains ? reason : "")};
+  }
+
+  void require_owner(std::string_view reason) const {
+    if (!may_change()) refuse(reason);
+  }
+
+  void require_owner_for_settings() const {
+    if (daemon_.knob(Knob::driver_version) < kDriver550) return;
+    require_owner(  // sic
+        "Control deamon settings can only be modified by the user started it or by the root user.");
+  }
+
+  // These four take the index of the word that has the server's PID.
+  bool is_listed(size_t index) const {
+    return daemon_.server_ && daemon_.server_->pid == parse_number(word(index));
+  }
+
+  std::string not_found(size_t index) const {
     const std::string_view form = daemon_.choice(Knob::mps_unknown_server);
-    throw Rejection{form == "bare" ? "Server not found\n"
-                                   : fmt::format("Server {} not found\n", form == "pid" ? pid : 0)};
+    const int64_t pid = form == "pid" ? parse_number(word(index)).value_or(0) : 0;
+    return form == "bare" ? "Server not found\n" : fmt::format("Server {} not found\n", pid);
+  }
+
+  Daemon::Server& listed_server(size_t index = 1) const {
+    if (!is_listed(index)) throw Rejection{not_found(index)};
+    return *daemon_.server_;
+  }
+
+  // A command for one that is not ready yet is dropped, and only the log says so.
+  Daemon::Server& server(size_t index = 1) const {
+    Daemon::Server& listed = listed_server(index);
+    if (daemon_.server_state() != ServerState::kInitializing) return listed;
+    daemon_.say(fmt::format("Server {} is <busy>", listed.pid));
+    throw Rejection{};
   }
 
   std::string list_servers() {
@@ -107,7 +143,8 @@ class Commands {
   std::string server_status() {
     const std::string_view form = daemon_.choice(Knob::mps_status);
     if (form == "unknown") reject();
-    const pid_t pid = server().pid;
+    if (word(1).empty()) return "A server PID is required\n";
+    const pid_t pid = listed_server().pid;
     const std::string_view names[] = {"INITIALIZING", "ACTIVE", "FAULT",
                                       daemon_.choice(Knob::mps_wedged_status)};
     const std::string_view name = names[static_cast<size_t>(daemon_.server_state())];
@@ -116,15 +153,20 @@ class Commands {
   }
 
   std::string start_server() {
-    if (word(1) != "-uid") reject();
-    const auto uid = static_cast<uid_t>(valid(parse_number(word(2))));
-    if (geteuid() != 0 && uid != geteuid()) throw Rejection{"Permission denied\n"};
-    if (!daemon_.server_) daemon_.wanted_server_ = daemon_.multiuser_ ? 0 : uid;
+    const auto given = word(1) == "-uid" ? parse_number(word(2)) : std::nullopt;
+    if (!given) return "A user id (UID) is required to start a new server\n";
+    const auto uid = static_cast<uid_t>(*given);
+    if (uid != caller_.credentials.uid && (caller_.credentials.uid != 0 || geteuid() != 0)) {
+      refuse("Only the root user may start server for another user.");
+    }
+    if (!daemon_.server_) daemon_.start_server(daemon_.multiuser_ ? 0 : uid);  // one try only
     return acknowledge(fmt::format("Starting new server for user {}", uid));
   }
 
   std::string shut_server_down() {
-    server().draining = true;
+    Daemon::Server& leaving = server();
+    require_owner("Only the root user may shutdown another user's server.");
+    leaving.draining = true;
     if (word(2) == "-f") daemon_.dismiss_server(true);
     return acknowledge(fmt::format("Shutting down server {}", word(1)));
   }
@@ -175,8 +217,9 @@ class Commands {
   }
 
   std::string list_processes() {
-    if (!daemon_.server_) return "Server not found\n";
-    const Daemon::Server& listed = word(1) == "-p" ? server(2) : *daemon_.server_;
+    if (word(1) == "-p" && !is_listed(2)) return not_found(2) + not_found(2) + '\n';
+    if (daemon_.server_state() == ServerState::kInitializing) return "Server not found\n";
+    const Daemon::Server& listed = *daemon_.server_;
     std::string rows;
     for (const auto& client : listed.clients) {
       const pid_t pid = client.credentials.pid;
@@ -196,18 +239,17 @@ class Commands {
            rows;
   }
 
-  double percentage_in(size_t index) const {
-    double value = 0;
-    const auto [end, error] = std::from_chars(word(index).begin(), word(index).end(), value);
-    const bool in_range = value > 0 && value <= 100;
-    if (error != std::errc() || end != word(index).end() || !in_range) reject();
-    return value;
+  // What follows the number is ignored.
+  std::optional<double> percentage_in(size_t index) const {
+    const double value = std::strtod(std::string(word(index)).c_str(), nullptr);
+    return value > 0 && value <= 100 ? std::optional(value) : std::nullopt;
   }
 
   std::string default_percentage() { return fmt::format("{:.1f}\n", daemon_.default_percentage_); }
 
   std::string set_default_percentage() {
-    daemon_.default_percentage_ = percentage_in(1);
+    require_owner_for_settings();
+    daemon_.default_percentage_ = percentage_in(1).value_or(daemon_.default_percentage_);
     return default_percentage();
   }
 
@@ -218,16 +260,18 @@ class Commands {
 
   std::string set_percentage() {
     MpsWelcome& settings = server().settings;
-    settings.thread_percentage = percentage_in(2);
+    require_owner_for_settings();
+    settings.thread_percentage = percentage_in(2).value_or(settings.thread_percentage);
     return percentage();
   }
 
+  // Nothing is refused: a whole number, in MiB unless a G comes straight after it, or else no
+  // limit.
   uint64_t limit_in(size_t index) const {
-    if (word(index).find_first_of("GM") == std::string_view::npos ||
-        word(index).find('.') != std::string_view::npos) {
-      reject();
-    }
-    return valid(parse_size(word(index)));
+    const std::string text(word(index));
+    char* unit = nullptr;
+    const uint64_t number = std::strtoull(text.c_str(), &unit, 10);
+    return number * (*unit == 'G' || *unit == 'g' ? 1024 * kMiB : kMiB);
   }
 
   std::string describe_limit(uint64_t bytes) const {
@@ -246,7 +290,11 @@ class Commands {
   }
 
   std::string set_default_limit() {
-    daemon_.default_limits_.emplace_back(word(1), limit_in(2));
+    require_owner_for_settings();
+    // A UUID that names no GPU takes device 0's limit away, and sets none.
+    const bool is_unknown =
+        word(1).starts_with("GPU-") && !find_gpu(daemon_.machine_, daemon_.gpus_, word(1));
+    daemon_.default_limits_.emplace_back(is_unknown ? "0" : word(1), is_unknown ? 0 : limit_in(2));
     return acknowledge(word(2));
   }
 
@@ -257,6 +305,7 @@ class Commands {
 
   std::string set_limit() {
     MemoryLimits& limits = server().settings.memory_limits;
+    require_owner_for_settings();
     valid(find_gpu(daemon_.machine_, daemon_.gpus_, word(2)));
     const uint64_t bytes = limit_in(3);
     if (const auto gpu = daemon_.limited_gpu(word(2))) limits[*gpu] = bytes;
@@ -266,13 +315,20 @@ class Commands {
   std::string priority() { return fmt::format("{}\n", daemon_.default_priority_); }
 
   std::string set_priority() {
-    if (word(1) != "0" && word(1) != "1") reject();
-    daemon_.default_priority_ = word(1) == "1" ? 1 : 0;
+    require_owner_for_settings();
+    const int64_t priority = parse_number(word(1)).value_or(0);
+    if (priority > 1) return "Invalid priority value - must be 0 or 1!\n";
+    daemon_.default_priority_ = priority;
     return acknowledge(word(1));
   }
 
   // The client is not killed: its calls fail from now on.
   std::string terminate_client() {
+    if (!is_listed(1) || daemon_.server_state() == ServerState::kInitializing) {
+      return fmt::format("{}Server {} not found!\n1\n", is_listed(1) ? "" : not_found(1),
+                         parse_number(word(1)).value_or(0));
+    }
+    require_owner("Only the root user may terminate clients on another user's server.");
     const auto& clients = server().clients;
     const int64_t pid = parse_number(word(2)).value_or(0);
     const auto client = std::find_if(clients.begin(), clients.end(),
@@ -293,6 +349,7 @@ class Commands {
   }
 
   std::string quit() {
+    if (!may_change()) return "Not enough privilege to execute quit command\n";
     const int64_t forever = int64_t{1} << 30;
     const int64_t seconds =
         word(1) == "-t" ? std::min(valid(parse_number(word(2))), forever) : forever;
@@ -302,15 +359,16 @@ class Commands {
   }
 
   Daemon& daemon_;
+  const Daemon::Peer& caller_;
   std::string_view line_;
   std::vector<std::string_view> words_;
   bool has_quit_ = false;
 };
 
-std::optional<std::string> Daemon::execute(const std::string& line, bool privileged) {
+std::optional<std::string> Daemon::execute(const std::string& line, const Peer& caller) {
   try {
-    Commands commands(*this, line);
-    const std::string reply = commands.run(privileged);
+    Commands commands(*this, line, caller);
+    const std::string reply = commands.run();
     return commands.has_quit() ? std::nullopt : std::optional(reply);
   } catch (const Commands::Rejection& rejection) {
     return rejection.reply;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdio>
+#include <random>
 
 #include "mps/daemon.h"
 
@@ -48,25 +49,36 @@ bool read_line(std::string& line) {
   return next != EOF || !line.empty();
 }
 
+// How a front end ends when the daemon hangs up on it. In NVIDIA's, a thread that sends races one
+// that receives, and only the first has anything to say. The odds are those of 535 and 550.
+Complaint on_being_dropped(const Machine& machine) {
+  std::string_view ending = machine.choice(Knob::mps_drop);
+  if (ending == "mixed") {
+    const unsigned percentile = std::random_device()() % 100;
+    ending = percentile < 65 ? "loud" : percentile < 96 ? "quiet_success" : "quiet_failure";
+  }
+  if (ending != "loud") return {"", ending == "quiet_success" ? 0 : 1};
+  return {"Cannot send command to MPS control daemon process",
+          static_cast<int>(machine.get(Knob::mps_error_status))};
+}
+
 // Keeps the daemon to itself until stdin ends, and waits for each reply for ever.
 int run_front_end(const Machine& machine, const Arguments& arguments) {
   Fd daemon = connect_to(mps_pipe_directory() + "/control_privileged");
   if (!daemon) daemon = connect_to(mps_pipe_directory() + "/control");
   if (!daemon) throw Complaint{"Cannot find MPS control daemon process"};
   send_value(daemon, MpsHello{});
+  if (Verdict greeting{}; !receive_value(daemon, greeting)) throw on_being_dropped(machine);
 
   const bool from_arguments = !arguments.empty() && machine.choice(Knob::mps_argv) == "run";
   std::string line;
   for (const std::string_view word : arguments) line += fmt::format("{} ", word);
   for (bool first = true; from_arguments ? first : read_line(line); first = false) {
-    if (line.empty()) continue;
+    if (line.empty()) line = " ";  // An empty packet would be the end.
     std::string reply(1 << 16, '\0');
     send_packet(daemon, line.data(), line.size());
     reply.resize(receive_packet(daemon, reply.data(), reply.size()));
-    if (reply.empty()) {
-      throw Complaint{"Cannot send command to MPS control daemon process",
-                      static_cast<int>(machine.get(Knob::mps_error_status))};
-    }
+    if (reply.empty()) throw on_being_dropped(machine);
     if (const auto verdict = static_cast<Verdict>(reply[0]); verdict != Verdict::kAnswered) {
       receive_packet(daemon, reply.data(), reply.size());  // Until the daemon has gone.
       return verdict == Verdict::kExitedCleanly ? 0 : 1;
@@ -104,7 +116,8 @@ int main(int argc, char** argv) {
     return sim::mps::run(*machine, {argv + 1, argv + argc});
   } catch (const sim::mps::Complaint& complaint) {
     const bool on_stdout =
-        machine != nullptr && machine->choice(sim::Knob::mps_error_stream) == "stdout";
+        complaint.always_on_stdout ||
+        (machine != nullptr && machine->choice(sim::Knob::mps_error_stream) == "stdout");
     if (!complaint.text.empty()) fmt::print(on_stdout ? stdout : stderr, "{}\n", complaint.text);
     return complaint.status;
   }

@@ -18,6 +18,7 @@ namespace {
 constexpr size_t kLongestDirectory = 87;
 constexpr char kPidFile[] = "/nvidia-cuda-mps-control.pid";
 constexpr int kConnectionFailed = 805, kServerNotReady = 807;
+constexpr int kStartsForAClient = 6;
 constexpr Nanos kTick = 20 * kMillisecond;
 
 bool readable(const Fd& descriptor) {
@@ -54,7 +55,7 @@ Daemon::Daemon(Machine& machine, bool multiuser, bool foreground)
   if ((choice(Knob::mps_lock) == "flock" ? flock(lock_.get(), LOCK_EX | LOCK_NB)
                                          : fcntl(lock_.get(), F_SETLK, &whole_file)) != 0) {
     throw Complaint{"An instance of this daemon is already running",
-                    static_cast<int>(knob(Knob::mps_error_status))};
+                    static_cast<int>(knob(Knob::mps_error_status)), true};
   }
   say("Starting control daemon using socket " + directory_ + "/control");
   if (directory_.size() > kLongestDirectory || knob(Knob::mps_start_fails) != 0) throw Complaint{};
@@ -62,9 +63,11 @@ Daemon::Daemon(Machine& machine, bool multiuser, bool foreground)
     throw Complaint{"Multi-user mode needs the daemon to run as root"};
   }
 
-  const std::string pid = fmt::format("{}\n", getpid());
-  std::ignore =
-      write(create(directory_ + kPidFile, O_WRONLY | O_TRUNC, 0666).get(), pid.data(), pid.size());
+  if (knob(Knob::driver_version) >= kDriver550) {
+    const std::string pid = fmt::format("{}\n", getpid());
+    std::ignore = write(create(directory_ + kPidFile, O_WRONLY | O_TRUNC, 0666).get(), pid.data(),
+                        pid.size());
+  }
   const std::string fifo = directory_ + "/log";
   mkfifo(fifo.c_str(), 0777);
   log_pipe_ = create(fifo, O_RDWR | O_NONBLOCK, 0777);
@@ -139,8 +142,7 @@ void Daemon::wait_for_events() const {
     watch(server_->channel);
     for (const Peer& peer : server_->clients) watch(peer.connection);
   }
-  const bool unsettled =
-      quit_deadline_ || wanted_server_ || !waiting_.empty() || (server_ && server_->draining);
+  const bool unsettled = quit_deadline_ || !waiting_.empty() || (server_ && server_->draining);
   poll(watched.data(), watched.size(), unsettled ? kTick / kMillisecond : -1);
 }
 
@@ -174,6 +176,7 @@ void Daemon::greet(Peer peer) {
     waiting_.push_back(std::move(peer));
   } else if (!front_end_.connection) {  // A second is dropped.
     say("NEW UI");
+    send_value(peer.connection, Verdict::kGreeted);
     front_end_ = std::move(peer);
   }
 }
@@ -188,7 +191,7 @@ void Daemon::serve_front_end() {
       return;
     }
     say("Cmd:" + line);
-    const auto reply = execute(line, front_end_.privileged);
+    const auto reply = execute(line, front_end_);
     if (!reply) return;
     if (!reply->empty()) say(std::string_view(*reply).substr(0, reply->find('\n')));
     const std::string packet = static_cast<char>(Verdict::kAnswered) + *reply;
@@ -201,33 +204,48 @@ ServerState Daemon::server_state() const {
   return machine_.account(server_->settings.server).server_state;
 }
 
-void Daemon::watch_server() {
-  const bool has_news = server_ && readable(server_->channel);
+// A server says that it has connected, by an account of 0, and then that it is ready, by its own.
+void Daemon::hear_from_server() {
+  Server& server = *server_;
+  if (!receive_value(server.channel, server.settings.server)) return bury_server();
+  server.connected = true;
+  if (server.settings.server != 0) return say(fmt::format("NEW SERVER {}: Ready", server.pid));
+  say("Accepting connection...");
+  pollfd events[] = {{server.channel.get(), POLLIN}, {machine_connection_.get(), POLLIN}};
+  if (choice(Knob::mps_starting_server) == "blocks") poll(events, 2, -1);
+  if (readable(server.channel)) hear_from_server();
+}
+
+void Daemon::bury_server() {
+  int status = 0;
+  waitpid(server_->pid, &status, 0);
+  last_server_failed_ = status != 0;
+  if (last_server_failed_ && server_->connected) {
+    say("Server encountered a fatal exception. Shutting down");
+  }
+  copy_server_log();
+  say(fmt::format("Server {} exited with status {}", server_->pid,
+                  WIFEXITED(status) ? WEXITSTATUS(status) : WTERMSIG(status)));
+  if (server_->settings.server == 0 && ++failed_starts_ == kStartsForAClient) {
+    for (const Peer& peer : std::exchange(waiting_, {})) {
+      send_value(peer.connection, MpsWelcome{kConnectionFailed});
+    }
+  }
+  server_.reset();
+}
+
+void Daemon::copy_server_log() const {
   char text[4096];
   for (ssize_t size = 0; (size = read(log_pipe_.get(), text, sizeof text)) > 0;) {
     std::ignore = write(server_log_.get(), text, size);
   }
+}
+
+void Daemon::watch_server() {
+  if (server_ && readable(server_->channel)) hear_from_server();
+  copy_server_log();
   if (!server_) return;
   Server& server = *server_;
-
-  if (has_news && receive_value(server.channel, server.settings.server)) {
-    say(fmt::format("NEW SERVER {}: Ready", server.pid));
-    wanted_server_.reset();
-  } else if (has_news) {
-    int status = 0;
-    waitpid(server.pid, &status, 0);
-    if (status != 0) say("Server encountered a fatal exception. Shutting down");
-    say(fmt::format("Server {} exited with status {}", server.pid,
-                    WIFEXITED(status) ? WEXITSTATUS(status) : WTERMSIG(status)));
-    if (server.settings.server == 0) {
-      for (const Peer& peer : std::exchange(waiting_, {})) {
-        send_value(peer.connection, MpsWelcome{kConnectionFailed});
-      }
-      next_start_ = now() + 5 * kTick;
-    }
-    server_.reset();
-    return;
-  }
 
   // A client says nothing more, so one that is readable has gone.
   const size_t departures = server.clients.remove_if([&](const Peer& client) {
@@ -267,7 +285,7 @@ void Daemon::admit_clients() {
     if (knob(Knob::mps_client_hangs) != 0) return false;
     if (knob(Knob::mps_fallback) != 0) return turn_away(0);
     if (quit_deadline_ || (geteuid() != 0 && uid != geteuid())) return turn_away(kConnectionFailed);
-    if (!server_ && !wanted_server_) wanted_server_ = uid;
+    if (!server_) start_server(uid);
     if (!server_ || server_state() == ServerState::kInitializing || server_->dismissed) {
       return false;
     }
@@ -288,9 +306,7 @@ void Daemon::admit_clients() {
     return true;
   };
   waiting_.remove_if(answer);
-  if (wanted_server_ && !server_ && !quit_deadline_ && now() >= next_start_) {
-    start_server(*wanted_server_);
-  }
+  if (waiting_.empty()) failed_starts_ = 0;
 }
 
 void Daemon::start_server(uid_t uid) {
@@ -298,13 +314,12 @@ void Daemon::start_server(uid_t uid) {
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0) return;
   Fd ours(ends[0]);
   const Fd theirs(ends[1]);
-  const std::string program = Machine::directory() + "/nvidia-cuda-mps-server";
   const pid_t pid = fork();
   if (pid < 0) return;
   if (pid == 0) {
     dup2(theirs.get(), STDIN_FILENO);
     if (uid == geteuid() || (setgroups(0, nullptr) == 0 && setgid(uid) == 0 && setuid(uid) == 0)) {
-      execl(program.c_str(), "nvidia-cuda-mps-server", nullptr);
+      execlp("nvidia-cuda-mps-server", "nvidia-cuda-mps-server", nullptr);  // by PATH alone
     }
     _exit(1);
   }
@@ -337,12 +352,13 @@ void Daemon::dismiss_server(bool by_force) {
 }
 
 int Daemon::finish() {
-  say(fmt::format("Exit with status {}", forced_ ? 1 : 0));
+  const bool failed = forced_ || last_server_failed_;
+  say(fmt::format("Exit with status {}", failed ? 1 : 0));
   unlink((directory_ + kPidFile).c_str());
   unlink((directory_ + "/log").c_str());
   for (Fd* held : {&control_, &privileged_control_, &lock_}) *held = Fd();
-  send_value(front_end_.connection, forced_ ? Verdict::kExitedByForce : Verdict::kExitedCleanly);
-  return forced_ ? 1 : 0;
+  send_value(front_end_.connection, failed ? Verdict::kExitedByForce : Verdict::kExitedCleanly);
+  return failed ? 1 : 0;
 }
 
 }  // namespace sim::mps

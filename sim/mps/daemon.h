@@ -11,12 +11,21 @@
 namespace sim::mps {
 
 // A reply is one packet: one of these bytes, then the text.
-enum class Verdict : char { kAnswered = 'a', kExitedCleanly = '0', kExitedByForce = '1' };
+enum class Verdict : char {
+  kGreeted = 'g',
+  kAnswered = 'a',
+  kExitedCleanly = '0',
+  kExitedByForce = '1'
+};
+
+// The CUDA version of driver 550, which differs in several ways from 535 before it.
+constexpr int kDriver550 = 12040;
 
 // The control program cannot go on.
 struct Complaint {
   std::string text;
   int status = 1;
+  bool always_on_stdout = false;
 };
 
 class Daemon {
@@ -43,7 +52,7 @@ class Daemon {
     Fd channel;
     MpsWelcome settings;  // For its next client. `settings.server` is 0 until it is ready.
     std::list<Peer> clients;
-    bool draining = false, dismissed = false;
+    bool connected = false, draining = false, dismissed = false;
     ServerState logged_state = ServerState::kInitializing;
   };
 
@@ -62,6 +71,9 @@ class Daemon {
   void greet(Peer peer);
   void serve_front_end();
   void watch_server();
+  void hear_from_server();
+  void bury_server();
+  void copy_server_log() const;
   void admit_clients();
   void start_server(uid_t uid);
   void dismiss_server(bool by_force);
@@ -72,7 +84,7 @@ class Daemon {
 
   friend class Commands;
   // Nothing for `quit`, which `finish` answers.
-  std::optional<std::string> execute(const std::string& line, bool privileged);
+  std::optional<std::string> execute(const std::string& line, const Peer& caller);
 
   Machine& machine_;
   const bool multiuser_;
@@ -89,8 +101,8 @@ class Daemon {
   std::list<Peer> strangers_, waiting_;
   Peer front_end_;
   std::optional<Server> server_;
-  std::optional<uid_t> wanted_server_;  // Started again and again until one comes up.
-  Nanos next_start_ = 0;
+  int failed_starts_ = 0;  // for the clients that are waiting now
+  bool last_server_failed_ = false;
   std::optional<Nanos> quit_deadline_;  // Set once `quit` has been given.
   bool forced_ = false;
 };

@@ -16,6 +16,7 @@ class Server {
   int run() {
     say("Startup");
     say("Connecting to control daemon on socket: " + control_);
+    send_value(daemon_, AccountId{0});
     Machine* machine = Machine::find();
     const auto membership = Machine::join(Role::kMpsServer);
     MpsWelcome settings{};
@@ -49,7 +50,11 @@ class Server {
   const char* start(Machine& machine, AccountId id, const MpsWelcome& settings) {
     if (access(control_.c_str(), W_OK) != 0) return "operation not permitted";
     say("Initializing server process");
-    sleep_for(machine.get(Knob::mps_server_time, settings.gpus[0]));
+    // The knob is read again and again, so that a start can be held up and then let go.
+    for (const Nanos began = now();
+         now() - began < machine.get(Knob::mps_server_time, settings.gpus[0]);) {
+      sleep_for(kMillisecond);
+    }
     for (int ordinal = 0; ordinal < settings.gpu_count; ++ordinal) {
       const int gpu = settings.gpus[ordinal];
       say(fmt::format("Creating server context on device {} ({})", ordinal, kGpuName));

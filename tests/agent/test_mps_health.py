@@ -1,5 +1,6 @@
 """The agent proves its MPS daemons, notices when they fail, and brings them back."""
 
+import contextlib
 import os
 import re
 import signal
@@ -41,7 +42,7 @@ def log_of(box):
 )
 def test_a_daemon_that_cannot_serve_a_client_gets_no_job(machine, fault, cause):
     box = machine(f"{fault}=1")
-    assert cause in refusal(run(box, OVERLAP))
+    assert cause in refusal(run(box, OVERLAP, timeout=120))
     assert cause in gpu(box)["mps"]["problem"]
     assert gpu(box)["memory_granted"] == 0
 
@@ -104,12 +105,14 @@ def front_end(box):
 
     while True:  # It is dropped if it comes during one of the agent's.
         session = box.popen("nvidia-cuda-mps-control", env=env, **pipes)
-        if ask("get_server_list"):
-            return ask
+        with contextlib.suppress(BrokenPipeError):
+            if ask("get_server_list"):
+                return ask
 
 
-def test_a_daemon_that_somebody_holds_open_takes_jobs_and_is_still_watched(machine):
-    box = machine()
+@pytest.mark.parametrize("drop", ["loud", "quiet_success", "quiet_failure"])
+def test_a_daemon_that_somebody_holds_open_takes_jobs_and_is_still_watched(machine, drop):
+    box = machine(mps_drop=drop)
     hold(box, f"{OVERLAP} --name hit").init()
     front_end(box)
     kill(agent_pid(box))
@@ -363,8 +366,8 @@ def test_a_jobs_whole_life_works_with_every_variant_of_mps(machine, choice):
     run(box, f"{OVERLAP} --wait=40s", *LOAD, check=True)
 
 
-def test_a_fault_is_noticed_where_the_driver_has_no_server_status(machine):
-    box = machine(mps_status="unknown")
+def test_a_fault_is_noticed_under_535_which_has_no_server_status_and_no_pid_file(machine):
+    box = machine(driver_version=12020)
     hold(box, f"{OVERLAP} --name hit").init()
     box.set(mps_fault=1)
     wait_until(lambda: slices(box)["hit"]["warnings"], "the fault to be noticed")

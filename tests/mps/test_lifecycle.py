@@ -179,7 +179,7 @@ def test_a_daemon_that_never_answers_is_given_up_on_and_removed(site):
     assert mps.residents() == set()
 
 
-def test_a_server_that_crashes_in_a_loop_is_reported_with_its_log_line(mps):
+def test_a_server_that_crashes_is_reported_with_its_log_line(mps):
     mps.machine.set(mps_server_crashes=1)
     said = mps.refused("start", "--server")
     assert "exits as it starts" in said
@@ -312,9 +312,17 @@ def test_a_process_that_survives_sigkill_is_a_fault_of_the_node(site):
     assert f"process {server} of {mps.pipe} is still there after SIGKILL" in result.stderr
 
 
-@pytest.mark.parametrize(("stream", "status"), [("stderr", 1), ("stdout", 0)])
-def test_a_daemon_that_another_front_end_holds_is_busy_and_is_not_replaced(site, stream, status):
-    mps = site(mps_error_stream=stream, mps_error_status=status)
+@pytest.mark.parametrize(
+    "drop",
+    [
+        {"mps_drop": "loud"},
+        {"mps_drop": "loud", "mps_error_stream": "stdout", "mps_error_status": 0},
+        {"mps_drop": "quiet_success"},
+        {"mps_drop": "quiet_failure"},
+    ],
+)
+def test_a_daemon_that_another_front_end_holds_is_busy_and_is_not_replaced(site, drop):
+    mps = site(**drop)
     before = mps.start()
     pipes = {"stdin": subprocess.PIPE, "stdout": QUIET}
     session = mps.machine.popen(CONTROL, env=mps.env, **pipes)
@@ -323,8 +331,32 @@ def test_a_daemon_that_another_front_end_holds_is_busy_and_is_not_replaced(site,
     session.stdin.flush()
     wait_until(lambda: "client_priority" in log.read_text(), "the other front end")
     assert "busy with another caller" in mps.refused("start", "--timeout", "3s")
+    for command in (["get"], ["set", "--memory-limit=1G"]):
+        assert "busy with another caller" in mps.refused(*command, "--timeout", "500ms")
+    status = mps.status("--timeout", "500ms")
+    assert (status["state"], [server["pid"] for server in status["servers"]]) == (
+        "busy",
+        [before[1]],
+    )
+    assert mps.call("terminate", before[1], 1, milliseconds=500).stdout == "refused"
+
+    # A quit that is dropped is sent again, so nothing has to be killed.
+    heard = log.read_text().count("Accepting")
+    stop = ("gpuslice", "mps", "stop", "--grace=30s")
+    stopper = mps.machine.popen(*stop, env=mps.env, stderr=subprocess.PIPE)
+    wait_until(lambda: log.read_text().count("Accepting") > heard, "the first quit")
     session.communicate()
-    assert mps.start() == before
+    assert "Stopped" in stopper.communicate()[1]
+
+
+def test_a_control_program_that_crashes_gets_no_daemon_replaced(site, scratch):
+    mps = site()
+    before = mps.start()
+    (scratch / CONTROL).write_text("#!/bin/sh\nkill -9 $$\n")
+    (scratch / CONTROL).chmod(0o755)
+    env = {"PATH": f"{scratch}:{mps.machine.env['PATH']}"}
+    assert "could not run to its end" in mps.refused("start", env=env)
+    assert mps.residents() == set(before)
 
 
 def test_a_held_lock_delays_nobody_past_the_deadline(site):

@@ -23,7 +23,7 @@ DIALECTS = {
         "mps_client_list": "spaces",
         "mps_percentage": "integer",
         "mps_limit": "megabytes",
-        "mps_unset_limit": "empty",
+        "mps_unset_limit": "zero",
         "mps_uuid_limits": "ignored",
     },
     "third": {
@@ -34,7 +34,11 @@ DIALECTS = {
         "mps_status": "unknown",
         "mps_limit": "bytes",
     },
-    "fourth": {"mps_status": "unknown", "mps_unknown_command": "named"},
+    "fourth": {
+        "driver_version": 12020,
+        "mps_starting_server": "listed",
+        "mps_server_time": "200ms",
+    },
 }
 
 
@@ -83,7 +87,7 @@ def test_settings_reach_new_clients_only_in_every_dialect(site, dialect):
     assert "Stopped" in mps.ok("stop")
 
 
-@pytest.mark.parametrize("unknown_command", ["invalid", "named", "silent"])
+@pytest.mark.parametrize("unknown_command", ["quoted", "invalid", "named", "silent"])
 def test_a_command_that_the_driver_lacks_fails_although_it_exits_0(site, unknown_command):
     mps = site(driver_version=11040, mps_unknown_command=unknown_command)
     mps.ok("start")

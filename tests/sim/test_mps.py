@@ -82,7 +82,7 @@ def test_a_directory_has_one_daemon_and_a_killed_ones_is_taken_over(machine, loc
     m = machine(mps_lock=lock)
     daemon = Daemon(m)
     second = m.run(CONTROL, "-d")
-    assert (second.returncode, "already running" in second.stderr) == (1, True)
+    assert (second.returncode, "already running" in second.stdout) == (1, True)
     os.kill(daemon.pid, signal.SIGKILL)
     wait_until(lambda: "Cannot find" in m.run(CONTROL).stderr, "the daemon to die")
     assert (daemon.pipes / "control").is_socket()
@@ -96,13 +96,24 @@ def test_a_pipe_directory_may_have_87_characters(machine):
         assert m.run(CONTROL, "-d", env=env).returncode == status
 
 
-def test_a_second_front_end_is_dropped(machine):
+def test_a_second_front_end_is_dropped_in_each_of_three_ways(machine):
     m = machine()
     daemon = Daemon(m)
     m.popen(CONTROL, stdin=subprocess.PIPE)
     wait_until(lambda: "NEW UI" in daemon.log(), "the first front end")
-    done = m.run(CONTROL, input="get_server_list")
-    assert (done.returncode, "Cannot send command" in done.stderr) == (1, True)
+
+    def ending():
+        done = m.run(CONTROL, input="get_default_active_thread_percentage")
+        return done.returncode, done.stdout + done.stderr
+
+    wait_until(lambda: ending() == (0, ""), "a silent drop, by default")
+    for knob, expected in {
+        "loud": (1, "Cannot send command to MPS control daemon process\n"),
+        "quiet_success": (0, ""),
+        "quiet_failure": (1, ""),
+    }.items():
+        m.set(mps_drop=knob)
+        assert ending() == expected
 
 
 def test_replies_have_their_variants_and_a_rejection_exits_0(machine):
@@ -112,10 +123,10 @@ def test_replies_have_their_variants_and_a_rejection_exits_0(machine):
     m.job().init()
     server = daemon.server()
     for command, usual, knob, other in [
-        ("frobnicate", "Invalid command", "mps_unknown_command=silent", ""),
+        ("frobnicate", 'Unknown command "frobnicate"', "mps_unknown_command=silent", ""),
         ("get_client_list 7", "Server 7 not found", "mps_unknown_server=bare", "Server not found"),
         ("get_default_device_pinned_mem_limit 0", "1G", "mps_limit=megabytes", "1044M"),
-        ("get_default_device_pinned_mem_limit 1", "0M", "mps_unset_limit=empty", ""),
+        ("get_default_device_pinned_mem_limit 1", "", "mps_unset_limit=zero", "0M"),
         ("set_default_client_priority 1", "", "mps_acknowledge=echo", "1"),
         (f"get_active_thread_percentage {server}", "100.0", "mps_percentage=integer", "100"),
         (f"get_server_status {server}", "ACTIVE", "mps_status=unknown", ""),
@@ -244,11 +255,11 @@ def test_a_fault_reaches_every_client_and_lasts_until_they_have_gone(machine):
     assert daemon.ask(status) == "ACTIVE"
 
 
-def test_a_crashing_server_is_started_again_and_again(machine):
+def test_a_crashing_server_is_started_six_times(machine):
     m = machine(mps_server_crashes=1)
     daemon = Daemon(m)
     assert m.job().status("cuInit", 0) == 805
-    wait_until(lambda: daemon.log().count("exited with status 1") >= 3, "a crash loop")
+    assert daemon.log().count("exited with status 1") == 6
     assert "Failed to start" in daemon.log("server")
 
 
