@@ -22,6 +22,7 @@ from support.sealed import Sealed
 CONTROL, SERVER = "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"
 RECEIPT = "get_default_active_thread_percentage"
 CUDA_VERSIONS = {535: 12020, 550: 12040}
+CLIENT = sys.executable, "-c", "import ctypes; print(ctypes.CDLL('libcuda.so.1').cuInit(0))"
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
 
@@ -244,8 +245,7 @@ def test_a_server_is_tried_once_for_a_command_and_six_times_for_a_client(daemon)
     daemon.await_log("Failed to start", "server")
     assert daemon.ask("get_server_list") == ""
     assert daemon.log().count("Starting new server") == 1
-    client = "import ctypes; print(ctypes.CDLL('libcuda.so.1').cuInit(0))"
-    assert daemon.host.run(sys.executable, "-c", client).stdout == "805\n"
+    assert daemon.host.run(*CLIENT).stdout == "805\n"
     wait_until(lambda: daemon.log().count("exited with status 1") >= 1 + 6, "the log")
     assert daemon.ask("get_server_list") == ""
     assert daemon.log().count("Starting new server") == 1 + 6
@@ -283,8 +283,8 @@ def test_a_new_server_is_listed_and_commands_about_it_are_dropped(daemon):
 
 
 def start_a_server_that_blocks(daemon):
-    """Returns once the daemon has taken the server's call, as it logs that of a front end."""
-    daemon.host.popen(CONTROL, **PIPES).communicate("start_server -uid 0\n")
+    """Returns once the daemon has taken the server's call, which it logs as it does any other."""
+    daemon.host.popen(*CLIENT, env={"HOME": "/"}, **PIPES)
     wait_until(lambda: "Accepting" in daemon.log().partition("Starting new server")[2], "a server")
 
 
