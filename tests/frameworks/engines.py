@@ -88,7 +88,7 @@ class Vllm:
         return "Application startup complete" in self.log.read_text()
 
 
-# The last two are from the table under "Sizing vLLM", in docs/slices.md.
+# Two more come from the table under "Sizing vLLM", in docs/slices.md.
 SIZED = "gpuslice run --memory {} -- vllm serve my-model --gpu-memory-utilization {}"
 CASES = [(command, "300MiB") for command in documented_commands()]
 CASES += [(SIZED.format("4G", 0.85), "300MiB"), (SIZED.format("2G", 0.55), "600MiB")]

@@ -1,7 +1,7 @@
 """The stand-ins keep the rules of NVIDIA's libraries that frameworks, and so our tests, rely on."""
 
 import pytest
-from support import MiB, Out
+from support import ROOT, MiB, Out
 
 # The puppet calls the driver. With this, it calls whichever stand-in has the name.
 USE_STAND_INS = """
@@ -98,13 +98,9 @@ def test_nccl_refuses_two_ranks_on_one_gpu(machine, program):
     assert communicators([program(m), program(m)], [0, 0]) == [(invalid_usage, 0)] * 2
 
 
-def test_pytorch_loads_no_library_of_nvidias_even_if_one_is_installed(machine, python):
-    job = machine().job(python=[python])
-    files = job.eval("""
-import torch
-torch.ones(2, 2, device="cuda") @ torch.ones(2, 2, device="cuda")
-{line.split()[-1] for line in open("/proc/self/maps")}
-""")
+def test_training_loads_no_library_of_nvidias_even_if_one_is_installed(machine, python):
+    job = machine(capability=90).job(python=[python]).load(ROOT / "tests/gpu/programs/pytorch.py")
+    files = job.eval("train(1); {line.split()[-1] for line in open('/proc/self/maps')}")
     names = ("/libcublas", "/libcudart", "/libcudnn", "/libnccl", "/libnvrtc", "/libnvJit")
     found = {file.rpartition("/")[0] for file in files if any(name in file for name in names)}
     assert found == {str(python.parents[1] / "stand-ins")}

@@ -12,5 +12,7 @@ _directory = os.path.join(sys.prefix, "stand-ins")
 for _name in os.listdir(_directory):
     ctypes.CDLL(os.path.join(_directory, _name))
 
-# The stand-in for cuDNN has no graph API.
+# The stand-in for cuDNN has no graph API, which PyTorch prefers for convolutions, and for attention
+# from compute capability 9.0.
+os.environ.setdefault("TORCH_CUDNN_SDPA_DEPRIORITIZED", "1")
 os.environ.setdefault("TORCH_CUDNN_V8_API_DISABLED", "1")
