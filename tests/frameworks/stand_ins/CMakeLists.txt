@@ -30,6 +30,8 @@ function(add_environment name)
   add_custom_command(OUTPUT ${prefix}/assembled
     COMMAND ${deps}/venv/bin/python ${CMAKE_CURRENT_SOURCE_DIR}/assemble.py ${prefix}
       --compiler ${CMAKE_CXX_COMPILER} --archives ${CMAKE_CURRENT_BINARY_DIR} ${arg_ARGUMENTS}
+    # This proves that PyTorch loads, and caches its bytecode for tests that write none.
+    COMMAND ${prefix}/bin/python -c "import torch._dynamo"
     COMMAND ${CMAKE_COMMAND} -E touch ${prefix}/assembled
     DEPENDS assemble.py load_stand_ins.py ${stand_ins} ${arg_LISTS}
     COMMENT "Assembling build/${name}"
