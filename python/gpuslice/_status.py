@@ -39,6 +39,8 @@ class Grant:
     refusals: int  # allocations refused at the limit
     compute_limit: float | None
     compute_used: float | None  # known only where launches are paced
+    compute_in_force: float | None = None  # what compute_limit comes to, as things stand
+    held_seconds: float | None = None  # for which launches have waited
 
 
 @dataclasses.dataclass(frozen=True)

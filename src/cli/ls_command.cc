@@ -35,12 +35,18 @@ std::string gpu_table(const std::vector<GpuStatus>& gpus) {
 std::string compute_cell(const SliceStatus& slice, const GrantStatus& grant) {
   if (!grant.compute_limit) return "no limit";
   const char* of_what = slice.mode == Mode::kOverlap ? " of SMs" : " of time";
-  return format_compute(grant.compute_limit->compute) + of_what + (slice.burst ? ", burst" : "");
+  std::string cell =
+      format_compute(grant.compute_limit->compute) + of_what + (slice.burst ? ", burst" : "");
+  if (const auto other = grant.other_compute_in_force())
+    cell += fmt::format(" ({} in force)", format_compute(*other));
+  return cell;
 }
 
 // A slice has a row for each of its GPUs.
 std::string slice_table(const std::vector<SliceStatus>& slices, bool all) {
   std::vector<Row> rows{{"NAME", "USER", "GPU", "MEMORY", "COMPUTE", "MODE", "TIME"}};
+  const bool shows_held = std::ranges::any_of(slices, &SliceStatus::has_been_held);
+  if (shows_held) rows[0].emplace_back("HELD");
   if (all) rows[0].insert(rows[0].end(), {"STATE", "PEAK", "REFUSED"});
   rows[0].emplace_back("COMMAND");
   for (const SliceStatus& slice : slices) {
@@ -54,6 +60,7 @@ std::string slice_table(const std::vector<SliceStatus>& slices, bool all) {
                       format_size(grant.memory_limit)),
           compute_cell(slice, grant), once(std::string(name_of(slice.mode))),
           once(age(slice.started, slice.ended))});
+      if (shows_held) row.push_back(grant.was_held() ? format_duration(grant.held()) : "-");
       if (all) {
         row.insert(row.end(), {once(slice.state), format_size(grant.memory_peak),
                                std::to_string(grant.refusals)});

@@ -96,6 +96,7 @@ struct Policy {
   bool mps_kept_up = false;
   bool mps_exclusive = false;
   Ticket ticket = 0;
+  bool scheduled = false;  // A scheduler has chosen the GPU, and a refusal would fail its job.
   bool tired_of_draining = false;  // It would now rather have a worse fit that is ready.
 };
 

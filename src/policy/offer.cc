@@ -1,5 +1,7 @@
 #include "policy/offer.h"
 
+#include "policy/time_shares.h"
+
 namespace gpuslice {
 namespace {
 
@@ -74,6 +76,18 @@ std::optional<Obstacle> occupancy_obstacle(const Demand& demand, Mode mode,
   return std::nullopt;
 }
 
+Obstacle time_obstacle(Mode mode, const GpuState& gpu_state) {
+  const Compute promised = time_guaranteed(gpu_state);
+  if (mode == Mode::kOverlap) {
+    return {Code::kMps, true,
+            fmt::format(
+                "has promised {} of its time to isolated jobs, and an MPS server could take half",
+                format_compute(promised))};
+  }
+  return {.text = fmt::format("can promise only {} of its time beside its MPS server",
+                              format_compute(std::max(0, kTimeBesideMps - promised)))};
+}
+
 std::string describe_free(Bytes free, const GpuState& gpu_state) {
   std::string text = fmt::format("has {} free", format_size(std::max<Bytes>(free, 0)));
   if (gpu_state.unmanaged > kNvmlNoise) {
@@ -128,6 +142,9 @@ std::variant<Offer, Obstacle> make_offer(const Demand& demand, Mode mode, const 
 
   if (const Compute left = kWholeGpu - gpu_state.sum(&Tenant::compute); grant.compute > left) {
     return Obstacle{.text = fmt::format("has {} of its compute free", format_compute(left))};
+  }
+  if (!policy.scheduled && breaks_guarantees(grant.compute, mode, gpu_state)) {
+    return time_obstacle(mode, gpu_state);
   }
   if (const auto& kept = gpu_state.reservation;
       kept && kept->holder != policy.ticket &&

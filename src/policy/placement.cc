@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "policy/offer.h"
 #include "policy/selection.h"
+#include "policy/time_shares.h"
 
 namespace gpuslice {
 namespace {
@@ -68,6 +69,7 @@ auto rank(const Candidate& candidate, const Demand& demand, const Policy& policy
       demand.memory ? 0 : gpu_state.unmanaged * 16 / std::max(gpu_state.total, kMiB);
   const bool starts_or_stops_mps = gpu_state.mps.has_value() == (other == Mode::kOverlap);
   return std::tuple(policy.tired_of_draining && !candidate.offer.available_now,
+                    starves_a_job(candidate.offer.grant.compute, candidate.choice.mode, gpu_state),
                     gpu_state.has(other), candidate.choice.is_fallback, sixteenths_lost,
                     candidate.offer.left_over, starts_or_stops_mps, gpu_state.index);
 }

@@ -2,6 +2,7 @@
 
 #include "policy/offer.h"
 #include "policy/selection.h"
+#include "policy/time_shares.h"
 
 namespace gpuslice {
 namespace {
@@ -33,6 +34,9 @@ Reservation reservation_for(const Waiter& holder, SliceId kept_since, const GpuS
   }
   if (gpu_state.is_exclusive()) return kept;
   const Grant wanted = size_on(holder.demand, mode_of(holder), gpu_state, holder.policy);
+  if (gpu_state.has(Mode::kOverlap) &&
+      breaks_guarantees(wanted.compute, mode_of(holder), gpu_state))
+    return kept;
   kept.spare_memory = usable_memory(gpu_state) - wanted.memory;
   kept.spare_compute = kWholeGpu - wanted.compute;
   for (const Tenant& tenant : gpu_state.tenants) {

@@ -67,7 +67,7 @@ GPUSLICE_SCHEMA(GpuStatus, uuid, index, minor, name, memory_total, memory_usable
                 memory_free, memory_unmanaged, compute_granted, time_busy, healthy, problem, mps,
                 unmanaged)
 GPUSLICE_SCHEMA(GrantStatus, uuid, index, memory_limit, memory_used, memory_peak, refusals,
-                compute_limit, compute_used)
+                compute_limit, compute_used, compute_in_force, held_seconds)
 GPUSLICE_SCHEMA(SliceStatus, name, user, state, mode, mode_reason, burst, processes, pids, command,
                 started, ended, lease, fingerprint, labels, warnings, gpus)
 GPUSLICE_SCHEMA(QueuedStatus, name, user, wants, reason, since)

@@ -57,7 +57,19 @@ struct GrantStatus {
   Bytes memory_peak = 0;
   std::int64_t refusals = 0;
   std::optional<Percent> compute_limit;
-  std::optional<Percent> compute_used;  // unknown under MPS, which has one figure for all
+  std::optional<Percent> compute_used;      // unknown under MPS, which has one figure for all
+  std::optional<Percent> compute_in_force;  // what `compute_limit` comes to, as things stand
+  double held_seconds = 0;  // for which launches have waited while the job had nothing on the GPU
+
+  Milliseconds held() const { return Milliseconds(static_cast<std::int64_t>(held_seconds * 1e3)); }
+  // Every paced job waits a little as it starts, which is not worth a column.
+  bool was_held() const { return held_seconds >= 0.1; }
+  // The share in force, if that is not the limit.
+  std::optional<Compute> other_compute_in_force() const {
+    const bool differs =
+        compute_limit && compute_in_force && compute_in_force->compute != compute_limit->compute;
+    return differs ? std::optional(compute_in_force->compute) : std::nullopt;
+  }
 };
 
 struct SliceStatus {
@@ -78,6 +90,8 @@ struct SliceStatus {
   Labels labels;
   std::vector<std::string> warnings;
   std::vector<GrantStatus> gpus;
+
+  bool has_been_held() const { return std::ranges::any_of(gpus, &GrantStatus::was_held); }
 };
 
 struct QueuedStatus {

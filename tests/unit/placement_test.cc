@@ -6,6 +6,7 @@
 #include <set>
 
 #include "gpu_states.h"
+#include "policy/time_shares.h"
 
 namespace gpuslice {
 namespace {
@@ -37,6 +38,48 @@ TEST_F(PlacementTest, AvoidsMixingModesBeforeItFitsBest) {
   EXPECT_EQ(gpu_for({.memory = kGiB, .mode = Mode::kIsolated}), 0);
   EXPECT_EQ(admit({.memory = 5 * kGiB}).mode, Mode::kIsolated);
   EXPECT_EQ(admit({.memory = kGiB, .gpus = {"0"}, .mode = Mode::kOverlap}).mode, Mode::kOverlap);
+}
+
+Demand isolated(std::optional<Compute> percent) {
+  return {.memory = kGiB,
+          .compute = percent ? std::optional(*percent * 100) : std::nullopt,
+          .mode = Mode::kIsolated};
+}
+
+TEST_F(PlacementTest, AJobWithNoLimitGoesWhereGuaranteesLeaveItTime) {
+  EXPECT_EQ(gpu_for(isolated(50)), 0);
+  EXPECT_EQ(gpu_for(isolated(50)), 0);
+  EXPECT_EQ(gpu_for(isolated(std::nullopt)), 1);
+  EXPECT_EQ(gpu_for(isolated(100)), 1);  // There is nowhere else.
+  EXPECT_EQ(gpu_for(isolated(std::nullopt)), 0);
+}
+
+TEST_F(PlacementTest, AGuaranteeGoesWhereItStarvesNobody) {
+  EXPECT_EQ(gpu_for(isolated(std::nullopt)), 0);
+  EXPECT_EQ(gpu_for(isolated(60)), 0);
+  EXPECT_EQ(gpu_for(isolated(40)), 1);
+}
+
+TEST_F(PlacementTest, BesideAnMpsServerOnlyHalfOfTheTimeIsPromised) {
+  gpu_states_.resize(1);
+  admit({.memory = kGiB});
+  admit(isolated(30));
+  const Refusal refusal = refusal_of(isolated(30));
+  EXPECT_TRUE(refusal.may_pass);
+  EXPECT_NE(refusal.error.cause().find("only 20% of its time"), std::string::npos);
+  admit(isolated(20));
+  EXPECT_EQ(time_in_force(3000, gpu_states_[0]), 3000);
+
+  policy_.scheduled = true;
+  admit(isolated(50));
+  EXPECT_EQ(time_in_force(3000, gpu_states_[0]), 1500);
+}
+
+TEST_F(PlacementTest, NoMpsServerIsStartedBesideGuaranteesThatItWouldBreak) {
+  gpu_states_.resize(1);
+  admit(isolated(60));
+  EXPECT_EQ(refusal_of({.memory = kGiB, .mode = Mode::kOverlap}).error.code(), Code::kMps);
+  EXPECT_EQ(admit({.memory = kGiB}).mode, Mode::kIsolated);
 }
 
 TEST_F(PlacementTest, AutoIsOverlapOnlyForAFractionOfOneGpu) {

@@ -81,6 +81,7 @@ Policy Admission::policy_for(Ticket ticket) const {
   const MpsSettings& mps = config_.target().mps;
   Policy policy{pending.owner.uid, Mode::kOverlap, "the default for a fraction of one GPU",
                 mps.keep_up,       mps.exclusive,  ticket};
+  policy.scheduled = pending.request.lease.has_value();
   policy.tired_of_draining = pending.preparing_since && pending.awaits_mps_on.empty() &&
                              Clock::now() - *pending.preparing_since > kTimeToPreferBestFit;
   if (configured) {

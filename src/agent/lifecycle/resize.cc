@@ -1,6 +1,7 @@
 #include "agent/lifecycle/resize.h"
 
 #include "policy/offer.h"
+#include "policy/time_shares.h"
 
 namespace gpuslice {
 namespace {
@@ -36,6 +37,9 @@ bool check_room(const RunningSlice& job, std::size_t position, const protocol::R
             fmt::format(", where room is kept for '{}' in the queue", kept->name));
   }
   require(free, free_compute, "");
+  if (slice.mode == Mode::kIsolated && gpu_state->has(Mode::kOverlap)) {
+    require(free, kTimeBesideMps - time_guaranteed(*gpu_state), ", beside its MPS server");
+  }
   return change.memory <= own_memory + std::max<Bytes>(0, free - gpu_state->draining);
 }
 

@@ -220,9 +220,10 @@ void Agent::serve(const CallerPtr& caller, const Query& call) {
   const std::optional<std::string> name =
       call.name ? std::optional(printable(*call.name)) : std::nullopt;
   Status status;
+  const std::vector<GpuState> gpu_states = name ? std::vector<GpuState>() : survey_.gpu_states();
   for (const RunningSlice& job : jobs_) {
     if (name && job.slice().name != name) continue;
-    status.slices.push_back(report_slice(job, gpus_));
+    status.slices.push_back(report_slice(job, gpus_, gpu_states));
     if (stoppers_.contains(job.slice().id)) status.slices.back().state = "stopping";
   }
   for (const SliceStatus& slice : history_.slices()) {

@@ -1,6 +1,7 @@
 #include "agent/serve/report.h"
 
 #include "policy/offer.h"
+#include "policy/time_shares.h"
 
 namespace gpuslice {
 namespace {
@@ -30,6 +31,31 @@ std::optional<Percent> compute_used(const RunningSlice& job, std::size_t positio
   return Percent{std::min(percent, 100) * (kWholeGpu / 100)};
 }
 
+auto has_context_on(std::size_t position) {
+  return [position](const ledger::ProcessUsage& process) {
+    return (process.context_mask >> position & 1) != 0;
+  };
+}
+
+// Under MPS each process keeps the part that it started with, whatever has been set since and
+// however many the job declared.
+Percent compute_in_force(const RunningSlice& job, std::size_t position, const GpuState& gpu_state) {
+  const Slice& slice = job.slice();
+  const Compute granted = slice.grants[position].compute;
+  if (slice.mode == Mode::kIsolated) return {time_in_force(granted, gpu_state)};
+  if (slice.lease) return {granted};  // A scheduler's tasks are given their percentages one by one.
+  Compute sum = 0;
+  int count = 0;
+  for (const ledger::ProcessUsage& process : job.attached()) {
+    if (!has_context_on(position)(process)) continue;
+    sum += std::ranges::count(slice.earlier_processes, process.pid) != 0 ? slice.earlier_compute
+                                                                         : granted;
+    ++count;
+  }
+  sum += std::max(0, slice.processes - count) * granted;
+  return {std::min(sum / slice.processes, kWholeGpu)};
+}
+
 std::optional<std::string> unless_empty(const std::string& text) {
   return text.empty() ? std::nullopt : std::optional(text);
 }
@@ -56,9 +82,7 @@ void warn_about_grant(const RunningSlice& job, std::size_t position, int index,
     warnings.push_back(fmt::format("it holds {} on GPU {}, which is over its limit of {}",
                                    format_size(held), index, format_size(grant.memory)));
   }
-  const auto contexts = std::count_if(
-      job.attached().begin(), job.attached().end(),
-      [&](const auto& process) { return (process.context_mask >> position & 1) != 0; });
+  const auto contexts = std::ranges::count_if(job.attached(), has_context_on(position));
   // A scheduler's tasks are given their percentages one by one.
   if (slice.thread_percentage() != 0 && !slice.lease && contexts > slice.processes) {
     warnings.push_back(
@@ -103,7 +127,8 @@ Timestamp timestamp_now() {
   return static_cast<double>(std::chrono::system_clock::now().time_since_epoch() / 1ms) / 1e3;
 }
 
-SliceStatus report_slice(const RunningSlice& job, const MonitoredGpus& gpus) {
+SliceStatus report_slice(const RunningSlice& job, const MonitoredGpus& gpus,
+                         std::span<const GpuState> gpu_states) {
   const Slice& slice = job.slice();
   SliceStatus status{
       .name = slice.name,
@@ -130,6 +155,15 @@ SliceStatus report_slice(const RunningSlice& job, const MonitoredGpus& gpus) {
                         std::min<std::uint64_t>(job.usage().gpus[i].refusals, INT64_MAX))});
     if (grant.compute != 0 && slice.enforced()) gpu.compute_limit = Percent{grant.compute};
     gpu.compute_used = compute_used(job, i, gpus);
+    const auto gpu_state = std::ranges::find(gpu_states, grant.gpu, &GpuState::gpu);
+    if (gpu.compute_limit && gpu_state != gpu_states.end())
+      gpu.compute_in_force = compute_in_force(job, i, *gpu_state);
+    if (slice.mode == Mode::kIsolated && gpu.other_compute_in_force()) {
+      status.warnings.push_back(
+          fmt::format("beside the MPS server on GPU {} it can count on only {} of the time",
+                      gpu.index, format_compute(gpu.compute_in_force->compute)));
+    }
+    gpu.held_seconds = static_cast<double>(job.usage().gpus[i].held_ns / 1'000'000) / 1e3;
   }
   return status;
 }

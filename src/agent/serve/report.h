@@ -8,7 +8,9 @@ namespace gpuslice {
 
 Timestamp timestamp_now();
 
-SliceStatus report_slice(const RunningSlice& job, const MonitoredGpus& gpus);
+// Without `gpu_states`, it leaves out the shares in force.
+SliceStatus report_slice(const RunningSlice& job, const MonitoredGpus& gpus,
+                         std::span<const GpuState> gpu_states = {});
 std::vector<GpuStatus> report_gpus(const MonitoredGpus& gpus, const Survey& survey,
                                    const MpsPool& mps, RunningSlices& jobs);
 

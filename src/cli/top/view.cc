@@ -170,8 +170,10 @@ class Picture {
 
   static std::string compute_granted(const SliceStatus& slice, const GrantStatus& grant) {
     if (!grant.compute_limit) return "no limit";
-    return fmt::format("{}{} {}", format_compute(grant.compute_limit->compute),
-                       slice.burst ? "+" : "", slice.mode == Mode::kOverlap ? "SMs" : "time");
+    const std::optional<Compute> other = grant.other_compute_in_force();
+    return fmt::format("{}{} {}{}", format_compute(other.value_or(grant.compute_limit->compute)),
+                       slice.burst ? "+" : "", slice.mode == Mode::kOverlap ? "SMs" : "time",
+                       other ? ", not " + format_compute(grant.compute_limit->compute) : "");
   }
 
   void add_slices() {
@@ -182,6 +184,7 @@ class Picture {
         rows.push_back(
             {{place(key), slice->name, slice->user, memory_of(*grant),
               compute_granted(*slice, *grant), whole_percent(grant->compute_used),
+              grant->was_held() ? format_duration(grant->held()) : "-",
               std::string(name_of(slice->mode)),
               slice->state == "running" ? age(slice->started) : slice->state, slice->command},
              colour});
@@ -189,20 +192,19 @@ class Picture {
       for (const ProgramStatus& program : gpu.unmanaged) {
         rows.push_back({{place(kOutsiderKey), fmt::format("PID {}", program.pid),
                          program.user.value_or("?"), format_size(program.memory_used), "no limit",
-                         "-", "outside", "-", program.command.value_or("?")},
+                         "-", "-", "outside", "-", program.command.value_or("?")},
                         kAlarm});
       }
     }
-    add_table({{"GPU", 7},
-               {"NAME", 9, 12},
-               {"USER", 6, 8},
-               {"MEMORY", 8},
-               {"COMPUTE", 5},
-               {"BUSY", 4},
-               {"MODE", 3},
-               {"TIME", 2},
-               {"COMMAND", 1, 10}},
-              std::move(rows));
+    std::vector<Column> columns{{"GPU", 8},     {"NAME", 10, 12},  {"USER", 7, 8}, {"MEMORY", 9},
+                                {"COMPUTE", 6}, {"BUSY", 5},       {"HELD", 4},    {"MODE", 3},
+                                {"TIME", 2},    {"COMMAND", 1, 10}};
+    if (std::ranges::none_of(status_.slices, &SliceStatus::has_been_held)) {
+      const auto held = std::ranges::find(columns, "HELD", &Column::heading) - columns.begin();
+      columns.erase(columns.begin() + held);
+      for (StyledRow& row : rows) row.cells.erase(row.cells.begin() + held);
+    }
+    add_table(columns, std::move(rows));
   }
 
   void add_queue() {
