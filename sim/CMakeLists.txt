@@ -16,7 +16,6 @@ target_link_libraries(gpuslice-sim PRIVATE
 set_source_files_properties(launcher/inspect.cc launcher/main.cc PROPERTIES COMPILE_OPTIONS -O0)
 install(TARGETS gpuslice-sim DESTINATION bin)
 
-# As in NVIDIA's libraries, calls from one export to another bypass a preload.
 function(add_driver_library target file exports)
   add_library(${target} MODULE ${ARGN})
   cmake_path(GET file FILENAME soname)
@@ -27,7 +26,7 @@ function(add_driver_library target file exports)
     LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/${exports})
   target_link_libraries(${target} PRIVATE sim_machine)
   target_link_options(${target} PRIVATE
-    LINKER:-soname,${soname},-Bsymbolic,-z,defs,-z,nodelete,--exclude-libs,ALL
+    LINKER:-soname,${soname},-z,defs,-z,nodelete,--exclude-libs,ALL
     LINKER:--version-script,${CMAKE_CURRENT_SOURCE_DIR}/${exports})
   add_dependencies(gpuslice-sim ${target})
   install(TARGETS ${target} DESTINATION lib/gpuslice-sim/${subdirectory})
@@ -43,8 +42,12 @@ add_driver_library(sim_cuda libcuda.so.1 cuda/exports.map
   $<TARGET_OBJECTS:sim_cuda_objects> cuda/unsimulated.cc)
 add_driver_library(sim_old_cuda old/libcuda.so.1 cuda/old_exports.map
   $<TARGET_OBJECTS:sim_cuda_objects>)
+# In NVIDIA's libcuda, but not in its NVML, calls from one export to another bypass a preload.
+foreach(library sim_cuda sim_old_cuda)
+  target_link_options(${library} PRIVATE LINKER:-Bsymbolic)
+endforeach()
 add_driver_library(sim_nvml libnvidia-ml.so.1 nvml/exports.map
-  nvml/activity.cc nvml/devices.cc nvml/links.cc)
+  nvml/activity.cc nvml/devices.cc nvml/links.cc nvml/pids.cc nvml/processes.cc)
 
 add_executable(nvidia-cuda-mps-control mps/commands.cc mps/control.cc mps/daemon.cc)
 add_executable(nvidia-cuda-mps-server mps/server.cc)

@@ -29,7 +29,7 @@ struct Context {
 
     Charge footprint, limits_memory;
     std::array<size_t, 7> limits{};
-    std::shared_ptr<BlockHeap> heap, heap32;
+    std::shared_ptr<BlockHeap> heap, heap32, managed_heap;
     std::vector<std::shared_ptr<Stream>> streams;  // The legacy stream comes first.
     std::map<uint64_t, Stream*> thread_streams;    // By thread_serial().
     std::set<uint64_t> peers;                      // The IDs of the contexts that it may reach.

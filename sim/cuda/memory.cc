@@ -42,6 +42,12 @@ const std::shared_ptr<BlockHeap>& heap32_of(Context& context) {
   return heap;
 }
 
+const std::shared_ptr<BlockHeap>& managed_heap_of(Context& context) {
+  auto& heap = context.live->managed_heap;
+  if (!heap) heap = std::make_shared<BlockHeap>(context.gpu, address_space(), Charge::kManaged);
+  return heap;
+}
+
 // A `Pointer` of 32 bits makes it a call from before CUDA 3.2.
 template <typename Pointer>
 Pointer allocate(uint64_t size, Allocation::Kind kind = Allocation::kPlain) {
@@ -54,7 +60,9 @@ Pointer allocate(uint64_t size, Allocation::Kind kind = Allocation::kPlain) {
   Context& context = current_context();
   require(size > 0);
   forbid_during_capture();
-  const auto& heap = sizeof(Pointer) == 4 ? heap32_of(context) : heap_of(context);
+  const auto& heap = sizeof(Pointer) == 4           ? heap32_of(context)
+                     : kind == Allocation::kManaged ? managed_heap_of(context)
+                                                    : heap_of(context);
   const Address address = heap->allocate(size);
   add_allocation(address, {kind, context.gpu, size, heap, &context});
   return address;

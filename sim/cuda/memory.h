@@ -67,7 +67,8 @@ struct Heap {
 // A context's ordinary memory. Small allocations share blocks, and the rest take whole ones.
 class BlockHeap : public Heap {
  public:
-  BlockHeap(int gpu, AddressSpace& addresses) : charge_(gpu), addresses_(addresses) {}
+  BlockHeap(int gpu, AddressSpace& addresses, Charge::Kind kind = Charge::kPinned)
+      : charge_(gpu, kind), addresses_(addresses) {}
 
   Address allocate(uint64_t size);
   void release(Address address, uint64_t size) override;

@@ -9,6 +9,8 @@
 namespace sim::cuda {
 namespace {
 
+constexpr int kManaged = 2;  // A type of allocation.
+
 struct Pool;
 auto& pools = immortal<std::vector<Pool*>>();
 
@@ -16,7 +18,9 @@ auto& pools = immortal<std::vector<Pool*>>();
 // The rest of what is reserved can be moved to wherever it is needed next.
 struct Pool : Object, Heap {
   Pool(std::optional<int> place, const PoolProperties& wanted)
-      : gpu(place), properties(wanted), charge(place.value_or(0)) {
+      : gpu(place),
+        properties(wanted),
+        charge(place.value_or(0), wanted.type == kManaged ? Charge::kManaged : Charge::kPinned) {
     gaps.give(base, span);
     pools.push_back(this);
   }
@@ -174,7 +178,6 @@ ENTRY(cuDeviceSetMemPool, 11020, (int ordinal, Handle pool)) {
 
 ENTRY(cuMemPoolCreate, 11020, (Handle * out, const PoolProperties* properties)) {
   return report(out, [&] {
-    constexpr int kManaged = 2;
     const bool is_managed = at(properties).type == kManaged;
     require(is_managed || properties->type == kPinned);
     const std::optional<int> gpu = is_managed && properties->location.type != Location::kDevice

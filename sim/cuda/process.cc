@@ -123,11 +123,13 @@ void Charge::resize(uint64_t bytes) {
     empty_pools(gpu_);  // The driver may take back what pools keep, for an unrelated allocation.
     require(take(), kOutOfMemory);
   }
+  if (kind_ == kManaged) self.account.gpus[gpu_].managed += bytes - bytes_;
   bytes_ = bytes;
 }
 
 void Charge::shrink_to(uint64_t bytes) noexcept {
   if (bytes >= bytes_) return;
+  if (kind_ == kManaged) process().account.gpus[gpu_].managed -= bytes_ - bytes;
   process().machine.balance(gpu_, process().id()) -= bytes_ - bytes;
   bytes_ = bytes;
 }

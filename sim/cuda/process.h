@@ -145,7 +145,10 @@ Result destroy(Handle handle, Result otherwise = kInvalidHandle) {
 // Memory that this process holds on a GPU.
 class Charge {
  public:
+  enum Kind : uint8_t { kPinned, kManaged };
+
   explicit Charge(int gpu, uint64_t bytes = 0) : gpu_(gpu) { resize(bytes); }
+  Charge(int gpu, Kind kind) : gpu_(gpu), kind_(kind) {}
   Charge(const Charge&) = delete;
   ~Charge() { shrink_to(0); }
 
@@ -157,6 +160,7 @@ class Charge {
 
  private:
   int gpu_;
+  Kind kind_ = kPinned;
   uint64_t bytes_ = 0;
 };
 

@@ -48,10 +48,13 @@ std::string inspect(Machine& machine) {
                              {"memory_reserved", machine.gpus[gpu].memory - machine.usable(gpu)},
                              {"memory_held", machine.held(gpu)},
                              {"memory_peak", machine.gpus[gpu].memory_peak.load()},
+                             {"process_lists", machine.gpus[gpu].process_lists.load()},
                              {"busy_ns", schedules.back().busy()}});
   }
   for (const Account& account : machine.used_accounts()) {
-    if (account.life == Life::kFree || account.role == Role::kExport) continue;
+    if (account.life == Life::kFree || account.role == Role::kExport ||
+        account.role == Role::kMonitor)
+      continue;
     state["processes"].push_back(describe_process(machine, account, schedules));
   }
   const size_t kept = std::min<size_t>(machine.departed_count, machine.departed.size());

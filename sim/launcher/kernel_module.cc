@@ -1,16 +1,61 @@
 #include "launcher/kernel_module.h"
 
+#include <fcntl.h>
+#include <linux/nsfs.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <fstream>
+#include <iterator>
+#include <sstream>
 #include <system_error>
 #include <vector>
 
 namespace sim {
+namespace {
+
+Fd open_pid_namespace(const std::string& process) {
+  return Fd(open(("/proc/" + process + "/ns/pid").c_str(), O_RDONLY | O_CLOEXEC));
+}
+
+uint64_t inode_of(const Fd& file) {
+  struct stat status {};
+  return file && fstat(file.get(), &status) == 0 ? status.st_ino : 0;
+}
+
+// Outermost first.
+std::vector<pid_t> pids_of(const std::string& process) {
+  constexpr std::string_view kLabel = "NSpid:";
+  std::ifstream status("/proc/" + process + "/status");
+  for (std::string line; std::getline(status, line);) {
+    if (!line.starts_with(kLabel)) continue;
+    std::istringstream numbers(line.substr(kLabel.size()));
+    return {std::istream_iterator<pid_t>(numbers), {}};
+  }
+  return {};
+}
+
+void find_inner_pids(Account& account, uint64_t outermost) {
+  const std::string process = std::to_string(account.pid);
+  Fd level = open_pid_namespace(process);
+  if (inode_of(level) == outermost) return;
+  std::vector<pid_t> pids = pids_of(process);
+  for (Account::InnerPid& inner : account.inner_pids) {
+    if (!level || pids.empty() || inode_of(level) == outermost) return;
+    inner = {inode_of(level), pids.back()};
+    pids.pop_back();
+    level = Fd(ioctl(level.get(), NS_GET_PARENT));
+  }
+}
+
+}  // namespace
 
 KernelModule::KernelModule(Machine& machine, const std::string& socket_path)
     : machine_(machine), poller_(epoll_create1(EPOLL_CLOEXEC)) {
+  machine_.pid_namespace = inode_of(open_pid_namespace("self"));
   listener_ = listen_on(socket_path, 0666);
   if (!listener_) throw std::system_error(errno, std::generic_category(), socket_path);
   watch(listener_.get());
@@ -81,6 +126,7 @@ AccountId KernelModule::open_account(Role role, pid_t pid) {
   account.id = id;
   account.role = role;
   account.pid = pid;
+  find_inner_pids(account, machine_.pid_namespace);
   account.life = Life::kAlive;
   machine_.account_count = std::max<uint32_t>(machine_.account_count, index + 1);
   return id;

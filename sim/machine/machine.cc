@@ -79,6 +79,15 @@ uint64_t Machine::held(int gpu) const {
   return sum;
 }
 
+uint64_t Machine::capacity(int gpu) const {
+  return usable(gpu) - std::min<uint64_t>(usable(gpu), get(Knob::unlisted_memory, gpu));
+}
+
+uint64_t Machine::free(int gpu) const {
+  const uint64_t taken = held(gpu);
+  return taken == 0 ? usable(gpu) : capacity(gpu) - std::min(capacity(gpu), taken);
+}
+
 uint64_t Machine::held_by(int gpu, AccountId id) {
   uint64_t sum = balance(gpu, id);
   for (const Account& other : used_accounts()) {
@@ -88,12 +97,12 @@ uint64_t Machine::held_by(int gpu, AccountId id) {
 }
 
 bool Machine::charge(int gpu, AccountId id, uint64_t bytes) {
-  if (bytes > usable(gpu)) return false;
+  if (bytes > capacity(gpu)) return false;
   // Claim, then look. Racers for the last bytes may each see the other's claim; both withdraw, find
   // that there is room after all, and try again.
   do {
     balance(gpu, id) += bytes;
-    if (const uint64_t total = held(gpu); total <= usable(gpu)) {
+    if (const uint64_t total = held(gpu); total <= capacity(gpu)) {
       uint64_t peak = gpus[gpu].memory_peak;
       while (peak < total && !gpus[gpu].memory_peak.compare_exchange_weak(peak, total)) {
       }

@@ -36,7 +36,8 @@ enum class Role : uint8_t {
   kNone,  // Opens no account.
   kProgram,
   kMpsServer,
-  kExport,  // Memory that lives for as long as any process has a descriptor for it.
+  kExport,   // Memory that lives for as long as any process has a descriptor for it.
+  kMonitor,  // Has the GPUs open through NVML.
 };
 enum class Life : uint8_t { kFree, kAlive, kDead };  // The dead still hold their memory.
 enum class ServerState : uint8_t { kInitializing, kActive, kFault, kWedged };
@@ -50,15 +51,22 @@ constexpr int kTerminatedError = 810;
 struct Account {
   struct Use {
     std::atomic<uint32_t> contexts;
+    std::atomic<uint64_t> managed;  // The part of its balance that is managed memory.
     std::atomic<uint64_t> launches;
     std::atomic<Nanos> gpu_time;  // Submitted. Schedule::served knows how much has run.
     std::atomic<Nanos> awake_at;  // 0 unless it has the GPU open.
   };
 
+  struct InnerPid {
+    uint64_t pid_namespace;  // Its inode, or 0.
+    pid_t pid;
+  };
+
   std::atomic<AccountId> id;
   std::atomic<Life> life;
   Role role;
-  pid_t pid;                      // As the launcher sees it.
+  pid_t pid;                           // As the launcher sees it.
+  std::array<InnerPid, 4> inner_pids;  // In the namespaces below the launcher's, innermost first.
   std::atomic<AccountId> parent;  // A client's MPS server, or an export's maker while it holds it.
   std::atomic<int> error;         // What every call in a context now returns.
   std::atomic<bool> hung;         // Its work never completes.
@@ -67,12 +75,14 @@ struct Account {
   std::array<Use, kMaxGpus> gpus;
 
   bool is(Role wanted) const { return life == Life::kAlive && role == wanted; }
+  bool is_on(int gpu) const { return life == Life::kAlive && gpus[gpu].contexts > 0; }
 };
 
 struct Gpu {
   uint64_t memory;
   std::atomic<uint64_t> memory_peak;
   std::array<std::atomic<uint64_t>, kMaxAccounts> held;  // Side by side, since they are summed.
+  std::atomic<uint64_t> process_lists;                   // How many NVML has been asked for.
   std::atomic<uint64_t> xid_count;
   std::array<std::atomic<uint64_t>, 64> xids;
   History history;
@@ -124,7 +134,7 @@ struct Machine {
 
   uint64_t usable(int gpu) const;
   uint64_t held(int gpu) const;
-  uint64_t free(int gpu) const { return usable(gpu) - std::min(usable(gpu), held(gpu)); }
+  uint64_t free(int gpu) const;
   std::atomic<uint64_t>& balance(int gpu, AccountId id) {
     return gpus[gpu].held[id % kMaxAccounts];
   }
@@ -150,6 +160,7 @@ struct Machine {
   static constexpr uint64_t kVersion = 1;
   uint64_t version;
   uid_t maker;
+  uint64_t pid_namespace;  // The launcher's, which plays the host's.
   int gpu_count;
   std::array<std::array<std::atomic<int64_t>, kMaxGpus>, std::size(kKnobs)> knobs;
   std::array<std::atomic<uint64_t>, 256> arrivals;  // Of meeting kernels, by channel.
@@ -160,6 +171,7 @@ struct Machine {
   std::array<Gpu, kMaxGpus> gpus;
 
  private:
+  uint64_t capacity(int gpu) const;  // The most that can be held.
   std::vector<int> ordered(Knob order) const;
 };
 

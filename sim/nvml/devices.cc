@@ -10,6 +10,7 @@ namespace sim::nvml {
 namespace {
 
 constexpr int kIndices[kMaxGpus] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+constexpr Nanos kRealMemoryTime = 12'000;
 std::atomic<int> init_count;
 
 struct Memory {
@@ -32,10 +33,27 @@ Return copy_text(const std::string& text, char* out, unsigned size) {
   return kSuccess;
 }
 
+// It is the first handle that opens the GPUs, which then stay open for as long as the process
+// lives.
+void wake_gpus(Machine& machine) {
+  static const Nanos ready = [&]() -> Nanos {
+    const auto sleeps = [&](int gpu) { return machine.get(Knob::wake_time, gpu) != 0; };
+    if (std::none_of(kIndices, kIndices + machine.gpu_count, sleeps)) return 0;
+    static const auto& member = *new std::optional(Machine::join(Role::kMonitor));
+    Nanos latest = 0;
+    for (int gpu = 0; member && gpu < machine.gpu_count; ++gpu) {
+      latest = std::max(latest, machine.wake(gpu, member->id));
+    }
+    return latest;
+  }();
+  if (ready != 0) sleep_for(std::max<Nanos>(ready - now(), 0));
+}
+
 template <typename Matches>
 Return find_device(Device* out, Return otherwise, Matches matches) {
-  const Machine* machine = initialized_machine();
+  Machine* machine = initialized_machine();
   if (machine == nullptr) return kUninitialized;
+  wake_gpus(*machine);
   for (int gpu = 0; gpu < machine->gpu_count; ++gpu) {
     if (!matches(*machine, gpu)) continue;
     return report(device_handle(gpu), out, [&](Machine&, int) { return device_handle(gpu); });
@@ -56,11 +74,61 @@ Return report_version(const std::string& prefix, char* out, unsigned size) {
   const Machine* machine = initialized_machine();
   if (machine == nullptr) return kUninitialized;
   const int64_t api = machine->get(Knob::driver_version);
-  const char* release = api >= 13020   ? "595.45.04"
-                        : api >= 13000 ? "580.65.06"
-                        : api >= 12000 ? "535.54.03"
-                                       : "455.23.05";
+  const char* release = machine->get(Knob::nvml_long_records) != 0 ? "535.54.03"
+                        : api >= 13020                             ? "595.45.04"
+                        : api >= 13000                             ? "580.65.06"
+                        : api >= 12000                             ? "535.261.03"
+                                                                   : "455.23.05";
   return copy_text(prefix + release, out, size);
+}
+
+Return initialize() {
+  Machine* machine = Machine::find();
+  if (machine == nullptr) return kDriverNotLoaded;
+  if (machine->take_failure(Knob::nvml_init_failures)) return kUnknown;
+  ++init_count;
+  return kSuccess;
+}
+
+Return cuda_version(int* out) {
+  return report_system(out,
+                       [](const Machine& machine) { return machine.get(Knob::driver_version); });
+}
+
+Return count_devices(unsigned* out) {
+  return report_system(out, [](const Machine& machine) { return machine.gpu_count; });
+}
+
+Return device_at(unsigned index, Device* out) {
+  return find_device(out, kInvalidArgument,
+                     [&](const Machine&, unsigned gpu) { return gpu == index; });
+}
+
+Return device_on_bus(const char* id, Device* out) {
+  if (id == nullptr) return kInvalidArgument;
+  return find_device(out, kNotFound, [&](const Machine&, int gpu) {
+    return strcasecmp(id, Machine::pci_bus_id(gpu, 4).c_str()) == 0 ||
+           strcasecmp(id, Machine::pci_bus_id(gpu, 8).c_str()) == 0;
+  });
+}
+
+Return read_memory(Device device, MemoryV2* out) {
+  if (out != nullptr && out->version != versioned<MemoryV2>(2)) return kVersionMismatch;
+  return report(device, out, [&](Machine& machine, int gpu) {
+    spend(machine, kRealMemoryTime);
+    const uint64_t total = machine.gpus[gpu].memory;
+    const uint64_t free = machine.free(gpu);
+    return MemoryV2{out->version, total, total - machine.usable(gpu), free,
+                    machine.usable(gpu) - free};
+  });
+}
+
+// Unlike libcuda, NVML is not linked SYMBOLIC. In drivers 535 and 550 some of its original calls go
+// through the loader to their later versions, and so come back to a preload that has those.
+template <typename Function>
+Function* reentrant(Function* exported, Function* internal) {
+  const Machine* machine = initialized_machine();
+  return machine != nullptr && machine->get(Knob::nvml_reenters) != 0 ? exported : internal;
 }
 
 }  // namespace
@@ -77,15 +145,9 @@ Return check_device(Device device) {
   return machine->get(Knob::gpu_lost, *device) != 0 ? kGpuIsLost : kSuccess;
 }
 
-NVML_API Return nvmlInitWithFlags(unsigned /*flags*/) {
-  Machine* machine = Machine::find();
-  if (machine == nullptr) return kDriverNotLoaded;
-  if (machine->take_failure(Knob::nvml_init_failures)) return kUnknown;
-  ++init_count;
-  return kSuccess;
-}
-NVML_ALIAS(nvmlInit, nvmlInitWithFlags, (), (0))
-NVML_ALIAS(nvmlInit_v2, nvmlInitWithFlags, (), (0))
+NVML_EXPORT(nvmlInit, initialize, (), ())
+NVML_EXPORT(nvmlInit_v2, initialize, (), ())
+NVML_EXPORT(nvmlInitWithFlags, initialize, (unsigned /*flags*/), ())
 
 NVML_API Return nvmlShutdown() {
   if (init_count == 0) return kUninitialized;
@@ -130,39 +192,38 @@ NVML_API Return nvmlSystemGetNVMLVersion(char* out, unsigned size) {
   return report_version("13.", out, size);
 }
 
-NVML_API Return nvmlSystemGetCudaDriverVersion(int* out) {
-  return report_system(out,
-                       [](const Machine& machine) { return machine.get(Knob::driver_version); });
-}
-NVML_ALIAS(nvmlSystemGetCudaDriverVersion_v2, nvmlSystemGetCudaDriverVersion, (int* out), (out))
+NVML_EXPORT(nvmlSystemGetCudaDriverVersion, cuda_version, (int* out), (out))
+NVML_EXPORT(nvmlSystemGetCudaDriverVersion_v2, cuda_version, (int* out), (out))
+NVML_EXPORT(nvmlDeviceGetCount_v2, count_devices, (unsigned* out), (out))
+NVML_EXPORT(nvmlDeviceGetHandleByIndex_v2, device_at, (unsigned index, Device* out), (index, out))
+NVML_EXPORT(nvmlDeviceGetHandleByPciBusId_v2, device_on_bus, (const char* id, Device* out),
+            (id, out))
+NVML_EXPORT(nvmlDeviceGetMemoryInfo_v2, read_memory, (Device device, MemoryV2* out), (device, out))
 
+// It asks for every GPU, to leave out those that the caller may not use.
 NVML_API Return nvmlDeviceGetCount(unsigned* out) {
-  return report_system(out, [](const Machine& machine) { return machine.gpu_count; });
+  if (const Return refusal = count_devices(out); refusal != kSuccess) return refusal;
+  for (unsigned index = 0; index < *out; ++index) {
+    Device device = nullptr;
+    const Return result = reentrant(nvmlDeviceGetHandleByIndex_v2, device_at)(index, &device);
+    if (result != kSuccess) return kUnknown;
+  }
+  return kSuccess;
 }
-NVML_ALIAS(nvmlDeviceGetCount_v2, nvmlDeviceGetCount, (unsigned* out), (out))
 
 NVML_API Return nvmlDeviceGetHandleByIndex(unsigned index, Device* out) {
-  return find_device(out, kInvalidArgument,
-                     [&](const Machine&, unsigned gpu) { return gpu == index; });
+  return reentrant(nvmlDeviceGetHandleByIndex_v2, device_at)(index, out);
 }
-NVML_ALIAS(nvmlDeviceGetHandleByIndex_v2, nvmlDeviceGetHandleByIndex, (unsigned index, Device* out),
-           (index, out))
+
+NVML_API Return nvmlDeviceGetHandleByPciBusId(const char* id, Device* out) {
+  return reentrant(nvmlDeviceGetHandleByPciBusId_v2, device_on_bus)(id, out);
+}
 
 NVML_API Return nvmlDeviceGetHandleByUUID(const char* uuid, Device* out) {
   if (uuid == nullptr) return kInvalidArgument;
   return find_device(out, kNotFound,
                      [&](const Machine& machine, int gpu) { return machine.uuid(gpu) == uuid; });
 }
-
-NVML_API Return nvmlDeviceGetHandleByPciBusId(const char* id, Device* out) {
-  if (id == nullptr) return kInvalidArgument;
-  return find_device(out, kNotFound, [&](const Machine&, int gpu) {
-    return strcasecmp(id, Machine::pci_bus_id(gpu, 4).c_str()) == 0 ||
-           strcasecmp(id, Machine::pci_bus_id(gpu, 8).c_str()) == 0;
-  });
-}
-NVML_ALIAS(nvmlDeviceGetHandleByPciBusId_v2, nvmlDeviceGetHandleByPciBusId,
-           (const char* id, Device* out), (id, out))
 
 NVML_API Return nvmlDeviceGetIndex(Device device, unsigned* out) {
   return report(device, out, [](Machine&, int gpu) { return gpu; });
@@ -209,26 +270,18 @@ NVML_API Return nvmlDeviceGetMigMode(Device device, unsigned* /*current*/, unsig
 }
 
 NVML_API Return nvmlDeviceGetPersistenceMode(Device device, int* out) {
-  return report(device, out, [](Machine&, int) { return 1; });
+  return report(device, out, [](Machine& machine, int gpu) {
+    return machine.get(Knob::wake_time, gpu) == 0 ? 1 : 0;
+  });
 }
 
 // The first version counts the driver's reserve as used.
 NVML_API Return nvmlDeviceGetMemoryInfo(Device device, Memory* out) {
-  return report(device, out, [](Machine& machine, int gpu) {
-    const uint64_t total = machine.gpus[gpu].memory;
-    const uint64_t free = machine.free(gpu);
-    return Memory{total, free, total - free};
-  });
-}
-
-NVML_API Return nvmlDeviceGetMemoryInfo_v2(Device device, MemoryV2* out) {
-  if (out != nullptr && out->version != (sizeof *out | 2 << 24)) return kVersionMismatch;
-  return report(device, out, [&](Machine& machine, int gpu) {
-    const uint64_t total = machine.gpus[gpu].memory;
-    const uint64_t free = machine.free(gpu);
-    return MemoryV2{out->version, total, total - machine.usable(gpu), free,
-                    machine.usable(gpu) - free};
-  });
+  MemoryV2 memory{.version = versioned<MemoryV2>(2)};
+  const Return result = reentrant(nvmlDeviceGetMemoryInfo_v2, read_memory)(
+      device, out != nullptr ? &memory : nullptr);
+  if (result == kSuccess) *out = {memory.total, memory.free, memory.total - memory.free};
+  return result;
 }
 
 NVML_API Return nvmlDeviceGetComputeMode(Device device, int* out) {

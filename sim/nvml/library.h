@@ -1,15 +1,18 @@
 // The simulated libnvidia-ml.so.1: NVML's types, and the checks that every call begins with.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "machine/machine.h"
 
 #define NVML_API extern "C" [[gnu::visibility("default")]]
-// A later version of a function, whose signature is the same.
-#define NVML_ALIAS(name, original, parameters, arguments) \
-  NVML_API Return name parameters { return original arguments; }
+// An export that is only another function under its name. To call one export from another would go
+// through the loader, and so through a preload.
+#define NVML_EXPORT(name, function, parameters, arguments) \
+  NVML_API Return name parameters { return function arguments; }
 
 namespace sim::nvml {
 
@@ -44,6 +47,28 @@ Return report(Device device, T* out, Value value) {
     return kSuccess;
   };
   return with_device(device, store, out);
+}
+
+template <typename Record>
+Return copy_list(const std::vector<Record>& records, unsigned* count, Record* out) {
+  const unsigned room = std::exchange(*count, records.size());
+  if (records.empty()) return kSuccess;
+  if (room < records.size() || out == nullptr) return kInsufficientSize;
+  std::copy(records.begin(), records.end(), out);
+  return kSuccess;
+}
+
+// What a caller puts in the first field of a structure that has versions.
+template <typename Structure>
+constexpr unsigned versioned(unsigned version) {
+  return sizeof(Structure) | version << 24;
+}
+
+// With call_costs=real, keeps the processor busy for as long as a real driver does.
+inline void spend(const Machine& machine, Nanos cost) {
+  if (machine.get(Knob::call_costs) == 0) return;
+  for (const Nanos end = now() + cost; now() < end;) {
+  }
 }
 
 constexpr unsigned kNoInstance = 0xFFFFFFFF;  // The MIG instance of whatever is not in one.

@@ -36,7 +36,7 @@ def test_the_variable_is_read_at_init_and_never_by_nvml(machine):
 
 
 def test_the_reserve_is_used_memory_only_to_nvmls_first_version(machine):
-    job = machine(reserved_memory=GiB, context_memory=2 * GiB).job().init()
+    job = machine(reserved_memory=GiB, context_memory=2 * GiB, unlisted_memory=0).job().init()
     gpu = job.nvml_device()
     assert job.meminfo() == (13 * GiB, 15 * GiB)
     assert job.ok("nvmlDeviceGetMemoryInfo", gpu, Out("3Q")) == (16 * GiB, 13 * GiB, 3 * GiB)

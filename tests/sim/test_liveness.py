@@ -87,12 +87,12 @@ sum(start() for _ in range(1030))
     assert (started, m.held()) == (1030, 1030 * 2 * MiB)
 
 
-def test_nvml_lists_host_pids_to_a_container(machine):
+def test_an_old_kernel_module_lists_host_pids_to_a_container(machine):
     container = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"]
     if os.geteuid() != 0:
         container.append("--map-root-user")
     require(subprocess.run([*container, "true"]).returncode == 0, "cannot make a PID namespace")
-    job = machine().job(*container).init()
+    job = machine(nvml_pids="host").job(*container).init()
     (listed,) = job.nvml_processes()
     with open(f"/proc/{listed}/status") as status:
         assert f"PPid:\t{job.process.pid}\n" in status.read()

@@ -114,4 +114,4 @@ print([memory.used, process.usedGpuMemory, pynvml.nvmlDeviceGetPciInfo(gpu).busI
     env = {"CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM": per_thread}
     done = machine().run(sys.executable, "-c", program, env=env, check=True)
     used = GiB + (300 + 32 + 4) * MiB
-    assert ast.literal_eval(done.stdout) == [used, used, "00000000:17:00.0"]
+    assert ast.literal_eval(done.stdout) == [used + 8 * MiB, used, "00000000:17:00.0"]

@@ -14,7 +14,9 @@ FLOAT = 0x20
 
 @pytest.fixture
 def m(machine):
-    return machine(gpus="2x4GiB", context_memory=0, reserved_memory=0, exit_delay="0")
+    return machine(
+        gpus="2x4GiB", context_memory=0, reserved_memory=0, unlisted_memory=0, exit_delay="0"
+    )
 
 
 @pytest.fixture

@@ -71,7 +71,7 @@ def test_the_first_client_starts_a_server_that_costs_memory(machine):
     assert attribute(job, MPS_ENABLED) == 1
     assert daemon.ask(f"get_client_list {server}") == str(job.pid)
     assert daemon.ask("ps").split()[6:10] == [str(job.pid), "0", str(server), m.uuids()[0][:22]]
-    assert job.nvml_processes() == {server: 32 * MiB}
+    assert job.nvml_processes() == {server: 32 * MiB, job.pid: 300 * MiB}
     assert job.nvml_processes(mps=True) == {job.pid: 300 * MiB}
     assert Path(f"/proc/{server}/cmdline").read_text() == "nvidia-cuda-mps-server\0"
     assert f"PPid:\t{daemon.pid}\n" in Path(f"/proc/{server}/status").read_text()
