@@ -75,6 +75,22 @@ struct nvmlProcessInfo_t {
   unsigned computeInstanceId;
 };
 
+struct nvmlProcessDetail_v1_t {
+  unsigned pid;
+  unsigned long long usedGpuMemory;
+  unsigned gpuInstanceId;
+  unsigned computeInstanceId;
+  unsigned long long usedGpuCcProtectedMemory;
+};
+
+struct nvmlProcessDetailList_v1_t {
+  unsigned version;
+  unsigned mode;  // 0 for compute, 1 for graphics, 2 for MPS
+  unsigned numProcArrayEntries;
+  nvmlProcessDetail_v1_t* procArray;
+};
+inline constexpr unsigned nvmlProcessDetailList_v1 = sizeof(nvmlProcessDetailList_v1_t) | 1U << 24;
+
 struct nvmlUtilization_t {
   unsigned gpu;
   unsigned memory;
@@ -88,6 +104,26 @@ struct nvmlProcessUtilizationSample_t {
   unsigned encUtil;
   unsigned decUtil;
 };
+
+struct nvmlProcessUtilizationInfo_v1_t {
+  unsigned long long timeStamp;
+  unsigned pid;
+  unsigned smUtil;
+  unsigned memUtil;
+  unsigned encUtil;
+  unsigned decUtil;
+  unsigned jpgUtil;
+  unsigned ofaUtil;
+};
+
+struct nvmlProcessesUtilizationInfo_v1_t {
+  unsigned version;
+  unsigned processSamplesCount;
+  unsigned long long lastSeenTimeStamp;
+  nvmlProcessUtilizationInfo_v1_t* procUtilArray;
+};
+inline constexpr unsigned nvmlProcessesUtilizationInfo_v1 =
+    sizeof(nvmlProcessesUtilizationInfo_v1_t) | 1U << 24;
 
 struct nvmlEventData_t {
   nvmlDevice_t device;
@@ -133,14 +169,28 @@ nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t, nvmlComputeMode_t*);
 nvmlReturn_t nvmlDeviceSetComputeMode(nvmlDevice_t, nvmlComputeMode_t);
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t, nvmlMemory_t*);
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t, nvmlMemory_v2_t*);
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t, nvmlUtilization_t*);
+
+// Its processes
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses(nvmlDevice_t, unsigned*, nvmlProcessInfo_v1_t*);
+nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v2(nvmlDevice_t, unsigned*, nvmlProcessInfo_t*);
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t, unsigned*, nvmlProcessInfo_t*);
 nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses(nvmlDevice_t, unsigned*, nvmlProcessInfo_v1_t*);
+nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v2(nvmlDevice_t, unsigned*, nvmlProcessInfo_t*);
+nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t, unsigned*, nvmlProcessInfo_t*);
 nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses(nvmlDevice_t, unsigned*,
                                                      nvmlProcessInfo_v1_t*);
-nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t, nvmlUtilization_t*);
+nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v2(nvmlDevice_t, unsigned*,
+                                                        nvmlProcessInfo_t*);
+nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v3(nvmlDevice_t, unsigned*,
+                                                        nvmlProcessInfo_t*);
+nvmlReturn_t nvmlDeviceGetRunningProcessDetailList(nvmlDevice_t, nvmlProcessDetailList_v1_t*);
 nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t, nvmlProcessUtilizationSample_t*,
                                              unsigned*, unsigned long long);
+nvmlReturn_t nvmlDeviceGetProcessesUtilizationInfo(nvmlDevice_t,
+                                                   nvmlProcessesUtilizationInfo_v1_t*);
+nvmlReturn_t nvmlDeviceGetAccountingPids(nvmlDevice_t, unsigned*, unsigned*);
+nvmlReturn_t nvmlDeviceGetAccountingStats(nvmlDevice_t, unsigned, struct nvmlAccountingStats_st*);
 
 // Events
 nvmlReturn_t nvmlDeviceGetSupportedEventTypes(nvmlDevice_t, unsigned long long*);

@@ -33,6 +33,10 @@ inline constexpr std::uint64_t kMaxBytes = (std::uint64_t{1} << 48) - 1;
 // Set in Slot::held while the figure includes a reservation that may yet be withdrawn.
 inline constexpr std::uint64_t kUndecided = std::uint64_t{1} << 63;
 
+// To the driver a gVisor sandbox is one process, which NVML lists under this PID, once for each of
+// the sandbox's own. As Slot::nvml_pid it is only the claim of a container's first process.
+inline constexpr std::uint32_t kSandboxPid = 1;
+
 inline constexpr std::size_t kPacingSize = 256;
 
 struct SealedTerms {

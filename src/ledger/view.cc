@@ -258,6 +258,27 @@ Tally View::tally_others(std::size_t gpu, Scrutiny scrutiny) {
   return tally;
 }
 
+std::size_t View::list_members(std::size_t gpu, std::span<Member, kMaxProcesses> members) {
+  const int error = errno;
+  const int fd = descriptor();
+  std::size_t count = 0;
+  for (std::size_t index = 0, end = slots_used(); index < end; ++index) {
+    const Slot& any = layout_->slots[index];
+    const std::uint32_t tenancy = any.tenancy;
+    if (!is_tenanted(tenancy) || (any.context_mask >> gpu & 1) == 0) continue;
+    pid_t pid = getpid();
+    if (index != slot_) {
+      const auto name = find_lock(fd, name_byte(index));
+      if (!name && evict_if_dead(index, tenancy)) continue;
+      pid = name ? std::max(name->l_pid, 0) : 0;
+    }
+    members[count++] = {static_cast<std::uint32_t>(pid), any.nvml_pid,
+                        std::min(any.held[gpu] & ~kUndecided, kMaxBytes)};
+  }
+  errno = error;
+  return count;
+}
+
 bool View::are_all_identified() const {
   return std::none_of(layout_->slots.begin(), layout_->slots.begin() + slots_used(),
                       [](const Slot& any) {

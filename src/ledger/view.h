@@ -6,6 +6,7 @@
 
 #include <climits>
 #include <optional>
+#include <span>
 
 #include "ledger/layout.h"
 
@@ -25,6 +26,13 @@ struct Tally {
   std::uint64_t bytes;
   bool undecided;  // some of it may be withdrawn in a moment
   bool damaged;
+};
+
+// A live process of the job that has a context on some GPU.
+struct Member {
+  std::uint32_t pid;       // in the caller's PID namespace; 0 if it is outside that
+  std::uint32_t nvml_pid;  // what NVML calls it when it asks for itself; 0 if it cannot tell
+  std::uint64_t bytes;     // its charge on that GPU
 };
 
 enum class Scrutiny {
@@ -59,6 +67,9 @@ class View {
 
   // Leaves out this process, and ends the tenancy of any that it finds dead.
   Tally tally_others(std::size_t gpu, Scrutiny scrutiny);
+
+  // Fills the start of `members`, with this process too, and returns how many there are.
+  std::size_t list_members(std::size_t gpu, std::span<Member, kMaxProcesses> members);
 
   // Whether another live process of the job says that this is its PID in NVML.
   bool is_claimed(std::uint32_t nvml_pid) const;

@@ -3,11 +3,11 @@
 # All of it but the dlsym entry, so that tests can also link it into a program.
 add_library(quota_core OBJECT
   ../ledger/account.cc ../ledger/layout.cc ../ledger/pulse.cc ../ledger/view.cc
-  allocations.cc environment.cc gpu.cc hami.cc identity.cc process.cc log.cc mps.cc own_mps.cc real.cc source.cc
-  start.cc
+  allocations.cc environment.cc gpu.cc hami.cc identity.cc listing.cc process.cc log.cc mps.cc
+  own_mps.cc real.cc shown.cc source.cc start.cc
   hooks/arrays.cc hooks/code.cc hooks/contexts.cc hooks/graphs.cc hooks/launches.cc
-  hooks/launch_timings.cc hooks/lookup.cc
-  hooks/memory.cc hooks/nvml.cc hooks/pools.cc hooks/virtual_memory.cc)
+  hooks/launch_timings.cc hooks/lookup.cc hooks/memory.cc hooks/nvml.cc hooks/nvml_processes.cc
+  hooks/pools.cc hooks/virtual_memory.cc)
 target_compile_options(quota_core PRIVATE
   -fno-exceptions -fno-rtti -fno-plt -fno-semantic-interposition -fno-stack-protector
   -U_FORTIFY_SOURCE -U_GLIBCXX_ASSERTIONS -D_GLIBCXX_NO_ASSERTIONS

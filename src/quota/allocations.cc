@@ -33,6 +33,7 @@ bool Allocations::add(CUdeviceptr address, Allocation allocation, std::uint64_t 
     ++*sharers;
     context.spare = minus(context.spare + cost, footprint(allocation.bytes));
   }
+  if (allocation.is_managed) gpu.add_managed(cost);
   if (cost < reserved) gpu.refund(reserved - cost);
   if (cost != 0) gpu.note_peak();
   return true;
@@ -47,14 +48,22 @@ void Allocations::refund_when_gone(CUdeviceptr address, Allocation allocation) {
   Gpu& gpu = *allocation.context->gpu;
   gpu.end_call();
   const bool is_small = allocation.bytes < kBlock;
+  const std::uint64_t freed = is_small ? 0 : round_up(allocation.bytes, kBlock);
   if (is_small) release(address, allocation);
-  gpu.measure(is_small ? 0 : round_up(allocation.bytes, kBlock));
+  if (allocation.is_managed) gpu.remove_managed(freed);
+  gpu.measure(freed);
+}
+
+void Allocations::refund_cost(Allocation allocation, std::uint64_t cost) {
+  Gpu& gpu = *allocation.context->gpu;
+  if (allocation.is_managed) gpu.remove_managed(cost);
+  gpu.refund(cost);
 }
 
 void Allocations::release(CUdeviceptr address, Allocation allocation) {
   Context& context = *allocation.context;
   if (allocation.bytes >= kBlock) {
-    context.gpu->refund(round_up(allocation.bytes, kBlock));
+    refund_cost(allocation, round_up(allocation.bytes, kBlock));
     return;
   }
   const std::uint64_t key = block_key(address, context);
@@ -64,7 +73,7 @@ void Allocations::release(CUdeviceptr address, Allocation allocation) {
   if (--*sharers != 0) return;
   blocks_.erase(key);
   context.spare = minus(context.spare, kBlock);
-  context.gpu->refund(kBlock);
+  refund_cost(allocation, kBlock);
 }
 
 void Allocations::refund_all(Context& context) {

@@ -22,7 +22,8 @@ struct Context {
 
 struct Allocation {
   Context* context;
-  std::uint64_t bytes;
+  std::uint64_t bytes : 63;  // Bit-fields keep the table small, which keeps it in the cache.
+  bool is_managed : 1;
 };
 
 // Every function needs the job's lock, which is not held while the driver is called. So:
@@ -84,6 +85,7 @@ class Allocations {
     return address / kBlock * kBlock + context.number;
   }
 
+  static void refund_cost(Allocation allocation, std::uint64_t cost);
   void release(CUdeviceptr address, Allocation allocation);
 
   Table<Allocation> pointers_;

@@ -12,6 +12,16 @@ namespace {
 // Charged for a context when nobody in the job could measure one. docs/memory.md states it.
 constexpr std::uint64_t kContextEstimate = 300 * kMiB;
 
+// A context is mostly a stack for each thread that the GPU can run at once. These make a bound that
+// is a little above the sizes that have been reported. docs/memory.md states it.
+constexpr std::uint64_t kContextPerThread = 2048;
+constexpr std::uint64_t kContextBase = 64 * kMiB;
+
+// For how many calls in a row, and how much memory, the GPU's total may stand in for the process
+// list. docs/memory.md states both.
+constexpr unsigned kMaxSkippedLists = 31;
+constexpr std::uint64_t kMaxUnconfirmed = 128 * kMiB;
+
 // How often to measure again when other threads' calls keep blurring the figure.
 constexpr unsigned kMaxBlurredMeasurements = 8;
 
@@ -52,24 +62,91 @@ bool Gpu::reserve_after_review(std::uint64_t bytes) {
 // Kernels take memory as they first run, so look again each time that half of the room has gone.
 // A program that stays below its earlier peak is not measured again.
 void Gpu::measure_ahead_of(std::uint64_t bytes) {
-  measure();
+  measure_if_changed();
   const std::uint64_t room = this->room();
   if (blurred_measurements_ == 0 && bytes <= room) {
     next_measurement_ = tracked_ + bytes + (room - bytes) / 2 + 1;
   }
 }
 
+Gpu::Remainder Gpu::remainder() const {
+  const auto in_use = calls_ == 0 ? memory_in_use(terms().uuid.data()) : std::nullopt;
+  return in_use ? Remainder(*in_use - account_.held()) : std::nullopt;
+}
+
+// A neighbour that frees what this process takes hides it from the total, but not for long.
+bool Gpu::may_skip_list() { return ++skipped_lists_ <= kMaxSkippedLists; }
+
+void Gpu::measure_if_changed() {
+  refresh_reservoirs();
+  next_measurement_ = tracked_ + 1;
+  const bool is_unchanged =
+      measured_remainder_ && unconfirmed_ == 0 && remainder() == measured_remainder_;
+  if (!is_unchanged || !may_skip_list()) measure();
+}
+
+std::uint64_t Gpu::measure_since(Remainder before) {
+  const Remainder after = before ? remainder() : std::nullopt;
+  if (!before || !after || !may_skip_list()) return measure();
+  // A fall is a neighbour's doing. It is not refunded, but it brings the next list nearer.
+  const auto change = static_cast<std::int64_t>(*after - *before);
+  const std::uint64_t rise = std::max<std::int64_t>(change, 0);
+  unconfirmed_ += std::abs(change);
+  if (unconfirmed_ > kMaxUnconfirmed || !is_granted(rise)) return measure();
+  overhead_ += rise;
+  note_peak();
+  // It has used up room, as an allocation does. A measurement that was due stays due.
+  for (std::uint64_t next = next_measurement_;
+       !next_measurement_.compare_exchange_weak(next, minus(next, rise));) {
+  }
+  return 0;
+}
+
+// Nothing if NVML does not say what this process holds. It may have been down when the context was
+// made, or may never say, so it is asked less and less often.
+std::optional<std::uint64_t> Gpu::read_figure() {
+  if (contexts_ == 0) return std::nullopt;
+  const unsigned attempt = ++blind_measurements_;
+  if (!std::has_single_bit(attempt) && attempt % (kMaxSkippedLists + 1) != 0) return std::nullopt;
+  const Listing listing = is_listed_as_client_ ? list(Lists::kMps) : list();
+  if (!identity_.has_candidates()) identity_.learn_late(listing);
+  const std::optional<std::uint64_t> figure = identity_.usage(listing);
+  // The open kernel modules from 535.113 to 560 give a container zero for each of its processes.
+  if (!figure || (*figure == 0 && context_bytes_ != 0)) return std::nullopt;
+  blind_measurements_ = 0;
+  return figure;
+}
+
+std::uint64_t Gpu::managed() const {
+  std::uint64_t bytes = managed_;
+  for (const Reservoir* pool = graph_memory_.next; pool != nullptr; pool = pool->next) {
+    if (pool->is_managed) bytes += pool->charged;
+  }
+  return bytes;
+}
+
+// Nothing if the figure is too small to have all the tracked memory in it, and so is not whole.
+std::optional<std::uint64_t> Gpu::overhead_in(std::uint64_t figure, std::uint64_t tracked) const {
+  // NVML is reported to leave managed memory out. That is assumed, unless the overhead as it was
+  // is much better explained by a figure that has it in.
+  const std::uint64_t managed = std::min(this->managed(), tracked);
+  if (figure >= tracked) {
+    const std::uint64_t rest = figure - tracked;
+    if (std::max(rest, overhead_) - std::min(rest, overhead_) < managed / 2) return rest;
+  }
+  const std::uint64_t pinned = tracked - managed;
+  return figure >= pinned ? std::optional(figure - pinned) : std::nullopt;
+}
+
 std::uint64_t Gpu::measure(std::uint64_t freed) {
   refresh_reservoirs();
   next_measurement_ = tracked_ - freed + 1;
-  // NVML may have been down when the context was made, or may be missing for good.
-  if (contexts_ != 0 && !identity_.has_candidates() && std::has_single_bit(++blind_measurements_)) {
-    identity_.learn_late(list());
-  }
-  const std::optional<std::uint64_t> figure =
-      contexts_ != 0 && identity_.has_candidates() ? identity_.usage(list()) : std::nullopt;
-  const std::uint64_t used = figure.value_or(0);
+  // Before the list, so that what is taken in between shows as a change.
+  const Remainder remainder = has_figure() && identity_.pid() ? this->remainder() : std::nullopt;
+  const std::uint64_t held = account_.held();
+  const std::optional<std::uint64_t> figure = read_figure();
   source.view().slot().nvml_pid = identity_.pid().value_or(0);
+  const std::uint64_t previous = overhead_;
   if (figure) {
     tracked_ -= freed;
     overhead_ += freed;
@@ -79,20 +156,17 @@ std::uint64_t Gpu::measure(std::uint64_t freed) {
   // Another thread may have made a reservoir grow or shrink while NVML was asked.
   const std::uint64_t earlier = tracked_;
   refresh_reservoirs();
-  const bool is_blurred = calls_ != 0 || tracked_ != earlier;
+  const bool is_blurred = figure && (calls_ != 0 || tracked_ != earlier);
 
-  // NVML's figure may be too low: it may leave out managed memory, or be another candidate's.
-  std::uint64_t floor = has_managed_ || !identity_.pid() ? context_bytes_ : 0;
+  std::uint64_t overhead = contexts_ != 0 ? previous : 0;
+  if (figure) overhead = overhead_in(*figure, std::max(earlier, tracked_)).value_or(previous);
   if (figure && !identity_.pid()) {
-    // The least candidate may have been half way through making its context when ours was charged.
-    if (tracked_ == 0 && contexts_ == 1) bare_context_ = std::max(bare_context_, used);
-    floor = std::max({floor, bare_context_, measured_context().value_or(0)});
+    // The figure may be another candidate's. The least of them may also have been half way through
+    // making its context when ours was charged.
+    if (tracked_ == 0 && contexts_ == 1) bare_context_ = std::max(bare_context_, *figure);
+    overhead = std::max({overhead, context_bytes_, bare_context_, measured_context().value_or(0)});
   }
-  std::uint64_t overhead = overhead_;
-  if (figure || contexts_ == 0) {
-    overhead = std::max(floor, minus(used, std::max(earlier, tracked_)));
-  }
-  if (is_blurred && figure) {
+  if (is_blurred) {
     overhead = std::max(overhead, overhead_);  // Tracked memory that does not exist hides as much.
     blurred_measurements_ = (blurred_measurements_ + 1) % kMaxBlurredMeasurements;
     if (blurred_measurements_ != 0) expect_overhead();
@@ -100,7 +174,13 @@ std::uint64_t Gpu::measure(std::uint64_t freed) {
     blurred_measurements_ = 0;
   }
   const std::uint64_t growth = minus(overhead, overhead_);
-  return set_overhead(overhead) || make_room() ? 0 : growth;
+  const bool fits = set_overhead(overhead);
+  measured_remainder_ = remainder && figure && !is_blurred
+                            ? Remainder(*remainder + held - account_.held())
+                            : std::nullopt;
+  unconfirmed_ = 0;
+  skipped_lists_ = 0;
+  return fits || make_room() ? 0 : growth;
 }
 
 // Returns whether it fitted.
@@ -120,7 +200,7 @@ bool Gpu::set_overhead(std::uint64_t bytes) {
   return charge_regardless(minus(bytes, before));
 }
 
-// By a process of the job that knew its PID.
+// By any process of the job.
 std::optional<std::uint64_t> Gpu::measured_context() const {
   const std::uint64_t stored = record().context_size;
   return stored != 0 && stored <= size_ ? std::optional(stored - 1) : std::nullopt;
@@ -131,9 +211,36 @@ std::uint64_t Gpu::estimate_context() {
   return std::min(kContextEstimate, room() / 2 / kBlock * kBlock);
 }
 
-void Gpu::expect_context(bool expected) {
-  source.view().slot().expected_mib[record_index_] =
-      expected ? std::min(estimate_context(), room()) / kMiB : 0;
+std::uint64_t Gpu::largest_context() const {
+  int sms = 0;
+  int threads = 0;
+  REAL(cuDeviceGetAttribute)(&sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device_);
+  REAL(cuDeviceGetAttribute)(&threads, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, device_);
+  // MPS may show only some of the SMs, none of which has more than 128 cores.
+  const std::uint64_t all_sms =
+      std::max<std::uint64_t>(sms, count_cores(terms().uuid.data()).value_or(0) / 128);
+  return round_up(kContextBase + all_sms * threads * kContextPerThread, kBlock);
+}
+
+// With no figure for the process, a context costs what the GPU's total rose by as it was made. That
+// includes what the neighbours took meanwhile, so it is believed only as far as a context can go.
+std::uint64_t Gpu::infer_context(Remainder before) {
+  const Remainder after = before ? remainder() : std::nullopt;
+  if (!before || !after || *after - *before > size_) return estimate_context();
+  const std::uint64_t largest = largest_context();
+  const std::uint64_t bytes = std::min(*after - *before, measured_context().value_or(largest));
+  if (bytes < largest) record().context_size = bytes + 1;
+  return bytes;
+}
+
+void Gpu::begin_context() {
+  source.view().slot().expected_mib[record_index_] = std::min(estimate_context(), room()) / kMiB;
+  before_context_ = remainder();
+}
+
+void Gpu::end_context() {
+  source.view().slot().expected_mib[record_index_] = 0;
+  before_context_.reset();
 }
 
 Gpu::ContextCharge Gpu::add_context(const Listing& before, const Listing& after, bool is_new) {
@@ -142,21 +249,31 @@ Gpu::ContextCharge Gpu::add_context(const Listing& before, const Listing& after,
   if (is_first) identity_.learn(before, after, held, under_mps_);
   const std::optional<std::uint64_t> used = identity_.usage(after);
   const std::optional<std::uint32_t> pid = identity_.pid();
+  const ListedProcess* listed = pid ? after.find(*pid) : nullptr;
+  is_listed_as_client_ = listed != nullptr && listed->is_mps_client;
 
   // Among several candidates, the least is right only while each has nothing but a context.
-  const bool is_measured = used && (pid || is_first);
-  // What was there already is not this context's. Our own count of that is safe from other threads,
-  // but knows nothing of a program replaced by exec, and may differ from NVML's on managed memory.
-  const ListedProcess* earlier =
-      pid && ((is_first && held == 0) || has_managed_) ? before.find(*pid) : nullptr;
-  const std::uint64_t rest =
-      earlier != nullptr && earlier->bytes <= used ? earlier->bytes.value_or(0) : held;
-  ContextCharge charge{is_measured ? minus(*used, rest) : estimate_context(), true};
-  if (used && pid && is_first && held == 0 && is_new) record().context_size = charge.bytes + 1;
+  bool is_measured = used.value_or(0) != 0 && (pid || is_first);
+  ContextCharge charge{};
+  if (is_measured) {
+    // What was there already is not this context's. Our own count of that is safe from other
+    // threads, but knows nothing of a program replaced by exec, and differs on managed memory.
+    const ListedProcess* earlier =
+        pid && ((is_first && held == 0) || managed() != 0) ? before.find(*pid) : nullptr;
+    const std::uint64_t rest =
+        earlier != nullptr && earlier->bytes <= used ? earlier->bytes.value_or(0) : held;
+    charge.bytes = minus(used.value_or(0), rest);
+    if (pid && is_first && held == 0 && is_new) record().context_size = charge.bytes + 1;
+  } else {
+    charge.bytes = infer_context(is_new ? before_context_ : std::nullopt);
+    is_measured = used == 0 && charge.bytes == 0;  // A zero is believed if the total bears it out.
+  }
 
   ++contexts_;
   context_bytes_ += charge.bytes;
-  expect_context(false);
+  blind_measurements_ = is_measured ? 0 : 1;
+  measured_remainder_.reset();
+  end_context();
   charge.fits = set_overhead(overhead_ + charge.bytes) || !is_measured || make_room();
   expect_overhead();
   ledger::Slot& slot = source.view().slot();

@@ -3,6 +3,10 @@
 // The charge has two parts. *Tracked* memory is what the program asked for: it is reserved before
 // the driver is called. *Overhead* is whatever else the driver holds for the process, such as
 // contexts, code and padding: it is the rest of NVML's figure, and is known only afterwards.
+//
+// That figure is in NVML's process list, which is slow. The GPU's total in use is quick to read,
+// but has the neighbours in it. So the total says when the list is worth reading, and stands in for
+// it for a while; only the list can have a call refused.
 #pragma once
 
 #include "abi/cuda.h"
@@ -24,6 +28,7 @@ struct Reservoir {
   CUmemoryPool pool;  // null for graph memory
   std::uint64_t charged;
   bool is_destroyed;  // so it cannot be asked
+  bool is_managed;
   Reservoir* next;
   // Any thread may be the first to see growth, so what is reserved for it is kept here.
   std::uint64_t promised;  // by the calls under way
@@ -52,9 +57,9 @@ class Gpu {
   CUdevice device() const { return device_; }
   const ledger::GpuTerms& terms() const { return terms_.get().gpus[index_]; }
   ledger::GpuRecord& record() const { return account_.record(); }
-  bool is_capped() const { return terms().memory_limit != ledger::kUncapped; }
-  std::uint64_t shown_size() const { return std::min(terms().memory_limit, size_); }
-  Listing list() const { return list_processes(terms().uuid.data(), under_mps_); }
+  bool is_capped() const { return cap() != ledger::kUncapped; }
+  std::uint64_t shown_size() const { return std::min(cap(), size_); }
+  Listing list() const { return list(under_mps_ ? Lists::kBoth : Lists::kCompute); }
 
   // Adds to the tracked memory if it fits. Zero bytes fit while the job is within its cap.
   [[nodiscard]] bool reserve(std::uint64_t bytes) {
@@ -93,8 +98,9 @@ class Gpu {
 
   // What the whole job holds.
   std::uint64_t job_total() {
-    if (next_measurement_.load(std::memory_order_relaxed) == 0) [[unlikely]]
-      measure();
+    if (next_measurement_.load(std::memory_order_relaxed) == 0 || unconfirmed_ != 0) [[unlikely]] {
+      measure_if_changed();
+    }
     return account_.job_total();
   }
 
@@ -102,14 +108,26 @@ class Gpu {
   // `freed` is tracked memory to refund, but for what NVML still shows, which becomes overhead.
   std::uint64_t measure(std::uint64_t freed = 0);
 
+  // What is in use on the GPU beyond this process's charge, modulo 2^64. Nothing if NVML does not
+  // say, or if another thread's call may have memory charged that does not exist.
+  using Remainder = std::optional<std::uint64_t>;
+  Remainder remainder() const;
+
+  // The same as measure(), but usually quicker, after a call that has made the driver take memory.
+  // `before` is from begin_overhead(), just before that call.
+  Remainder begin_overhead() const { return has_figure() ? remainder() : std::nullopt; }
+  std::uint64_t measure_since(Remainder before);
+
   // The driver may take memory soon: measure at the next allocation or query. Needs no lock.
   void expect_overhead() { next_measurement_.store(0, std::memory_order_relaxed); }
 
-  // Call before managed memory is allocated. Needs no lock.
-  void expect_managed() { has_managed_.store(true, std::memory_order_relaxed); }
+  // For the part of the tracked memory that is managed and in no pool.
+  void add_managed(std::uint64_t bytes) { managed_ += bytes; }
+  void remove_managed(std::uint64_t bytes) { managed_ = minus(managed_, bytes); }
 
-  // Shows the agent an estimate for a context that is about to be created, or withdraws it.
-  void expect_context(bool expected);
+  // Bracket the creation of a context. Meanwhile the agent is shown an estimate for it.
+  void begin_context();
+  void end_context();
 
   struct ContextCharge {
     std::uint64_t bytes;
@@ -140,8 +158,12 @@ class Gpu {
   [[gnu::cold]] bool trim_pools(const Reservoir* spared = nullptr);
 
  private:
+  std::uint64_t cap() const { return cap_on(terms_.get(), index_); }
+  Listing list(Lists lists) const { return list_processes(terms().uuid.data(), lists); }
+  bool has_figure() const { return contexts_ != 0 && blind_measurements_ == 0; }
+
   bool is_granted(std::uint64_t bytes) {
-    const std::uint64_t limit = terms().memory_limit;
+    const std::uint64_t limit = cap();
     verdict_ = terms_.is_damaged() ? ledger::Verdict::kDamaged : account_.reserve(bytes, limit);
     return verdict_ == ledger::Verdict::kGranted;
   }
@@ -151,11 +173,18 @@ class Gpu {
 
   [[gnu::cold]] bool reserve_after_review(std::uint64_t bytes);
   [[gnu::cold]] void measure_ahead_of(std::uint64_t bytes);
+  [[gnu::cold]] void measure_if_changed();
+  bool may_skip_list();
+  std::optional<std::uint64_t> read_figure();
+  std::optional<std::uint64_t> overhead_in(std::uint64_t figure, std::uint64_t tracked) const;
+  std::uint64_t managed() const;
   bool charge_regardless(std::uint64_t bytes);
   bool set_overhead(std::uint64_t bytes);
   std::uint64_t room();
   std::optional<std::uint64_t> measured_context() const;
   std::uint64_t estimate_context();
+  std::uint64_t largest_context() const;
+  std::uint64_t infer_context(Remainder before);
   void report_context(std::uint64_t bytes, std::optional<std::uint32_t> pid) const;
 
   LiveTerms& terms_;
@@ -172,10 +201,15 @@ class Gpu {
   std::uint64_t context_bytes_ = 0;  // the part of the overhead that is known to be contexts
   std::uint64_t bare_context_ = 0;   // with several candidates: the best lower bound on one's size
   unsigned contexts_ = 0;
-  std::atomic<bool> has_managed_ = false;
+  std::uint64_t managed_ = 0;
+  bool is_listed_as_client_ = false;
+  Remainder before_context_;
+  Remainder measured_remainder_;   // at the last measurement, if that was sharp
+  std::uint64_t unconfirmed_ = 0;  // how far the total has moved in the calls that it stood in for
+  unsigned skipped_lists_ = 0;
   unsigned calls_ = 0;
   unsigned blurred_measurements_ = 0;
-  unsigned blind_measurements_ = 0;                  // made with no idea of our PID
+  unsigned blind_measurements_ = 0;                  // in a row that had no figure
   std::atomic<std::uint64_t> next_measurement_ = 0;  // due when the tracked memory reaches this
   ledger::Verdict verdict_ = ledger::Verdict::kGranted;
   std::int64_t quiet_until_ms_ = 0;

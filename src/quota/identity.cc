@@ -4,10 +4,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <span>
 #include <string_view>
 
-#include "quota/real.h"
 #include "quota/socket.h"
 #include "quota/source.h"
 
@@ -15,40 +13,6 @@ namespace gpuslice::quota {
 namespace {
 
 constexpr int kAgentDeadlineMs = 100;
-
-constinit std::atomic<bool> has_nvml = false;
-
-// If NVML is down, whether it never started or the program shut it down once too often, this starts
-// it again.
-std::optional<nvmlDevice_t> find_device(const char* uuid) {
-  nvmlDevice_t device = nullptr;
-  const auto find = [&] {
-    return start_nvml() ? REAL(nvmlDeviceGetHandleByUUID)(uuid, &device) : NVML_ERROR_UNKNOWN;
-  };
-  nvmlReturn_t result = find();
-  if (result == NVML_ERROR_UNINITIALIZED) {
-    has_nvml = false;
-    result = find();
-  }
-  return result == NVML_SUCCESS ? std::optional(device) : std::nullopt;
-}
-
-// The original calls give all that is needed. The records of the later ones have changed size under
-// one name, in drivers 535.43 to 535.86: test_the_process_is_found_whatever_the_size_of_v3_records.
-using ListFunction = decltype(&nvmlDeviceGetComputeRunningProcesses);
-
-std::optional<Buffer<nvmlProcessInfo_v1_t>> fetch(nvmlDevice_t device, ListFunction list) {
-  unsigned count = 0;
-  for (int attempt = 0; attempt < 8; ++attempt) {
-    Buffer<nvmlProcessInfo_v1_t> processes(count + 64);  // More may arrive between two calls.
-    count = processes.size();
-    const nvmlReturn_t result = list(device, &count, processes.begin());
-    processes.truncate(count);
-    if (result == NVML_SUCCESS) return processes;
-    if (result != NVML_ERROR_INSUFFICIENT_SIZE) break;
-  }
-  return std::nullopt;
-}
 
 bool is_in_host_pid_namespace() {
   constexpr std::string_view kHost = "pid:[4026531836]";  // The kernel's PROC_PID_INIT_INO.
@@ -81,61 +45,13 @@ std::uint32_t confirmed_pid(const Listing& before, const Listing& after) {
   if (is_new(own)) return own;  // Some drivers list PIDs as the caller's namespace knows them.
   // After an exec, the driver may still have been listing the program that this one replaced.
   if (told != 0 && after.find(told) != nullptr) return told;
-  return is_host_pid && after.find(own) != nullptr ? own : 0;
+  // In a container our own PID may also be a stranger's on the host, but then we would be new.
+  const bool has_newcomers = std::ranges::any_of(after.processes, is_new, &ListedProcess::pid);
+  const bool is_likely = is_host_pid || (!has_newcomers && own != ledger::kSandboxPid);
+  return is_likely && after.find(own) != nullptr ? own : 0;
 }
 
 }  // namespace
-
-const ListedProcess* Listing::find(std::uint32_t pid) const {
-  const auto* found = std::ranges::find(processes, pid, &ListedProcess::pid);
-  return found != processes.end() ? found : nullptr;
-}
-
-// NVML counts its users, so ours does not disturb the program's.
-bool start_nvml() {
-  if (!has_nvml && REAL(nvmlInit_v2)() == NVML_SUCCESS) has_nvml = true;
-  return has_nvml;
-}
-
-Listing list_processes(const char* uuid, bool with_mps_clients) {
-  const KeepErrno keep;
-  const std::optional<nvmlDevice_t> device = find_device(uuid);
-  if (!device) return {};
-  auto plain = fetch(*device, REAL(nvmlDeviceGetComputeRunningProcesses));
-  if (!plain) return {};
-  auto clients = with_mps_clients ? fetch(*device, REAL(nvmlDeviceGetMPSComputeRunningProcesses))
-                                  : std::nullopt;
-
-  Listing listing{Buffer<ListedProcess>(plain->size() + (clients ? clients->size() : 0)),
-                  clients.has_value()};
-  if (listing.processes.empty()) return listing;
-  ListedProcess* end = listing.processes.begin();
-  const auto add = [&](const Buffer<nvmlProcessInfo_v1_t>& infos, bool are_clients) {
-    const std::span earlier(listing.processes.begin(), end);
-    for (const nvmlProcessInfo_v1_t& info : infos) {
-      // Some drivers put an MPS client in both lists.
-      if (std::ranges::count(earlier, info.pid, &ListedProcess::pid) != 0) continue;
-      const bool is_known = info.usedGpuMemory <= ledger::kMaxBytes;
-      *end++ = {info.pid,
-                is_known ? std::optional<std::uint64_t>(info.usedGpuMemory) : std::nullopt,
-                are_clients};
-    }
-  };
-  if (clients) add(*clients, true);
-  add(*plain, false);
-  listing.processes.truncate(end - listing.processes.begin());
-  return listing;
-}
-
-std::optional<unsigned> count_cores(const char* uuid) {
-  const KeepErrno keep;
-  const std::optional<nvmlDevice_t> device = find_device(uuid);
-  unsigned cores = 0;
-  if (!device || REAL(nvmlDeviceGetNumGpuCores)(*device, &cores) != NVML_SUCCESS) {
-    return std::nullopt;
-  }
-  return cores;
-}
 
 void Identity::learn(const Listing& before, const Listing& after, std::uint64_t held,
                      bool under_mps) {
@@ -144,6 +60,7 @@ void Identity::learn(const Listing& before, const Listing& after, std::uint64_t 
   const std::uint32_t confirmed = confirmed_pid(before, after);
   const auto could_be_us = [&](const ListedProcess& process) {
     if (confirmed != 0) return process.pid == confirmed;
+    if (process.pid == ledger::kSandboxPid) return false;
     // Under MPS, a newcomer to the plain list is the server or a stranger.
     return before.find(process.pid) == nullptr && (process.is_mps_client || !under_mps) &&
            process.bytes.value_or(held) >= held &&
@@ -156,6 +73,7 @@ void Identity::learn(const Listing& before, const Listing& after, std::uint64_t 
     if (could_be_us(process)) *next++ = process.pid;
   }
   candidates_ = std::move(found);
+  is_ours_alone_ = confirmed != 0 && confirmed != ledger::kSandboxPid;
 }
 
 std::optional<std::uint64_t> Identity::usage(const Listing& listing) {
@@ -170,7 +88,8 @@ std::optional<std::uint64_t> Identity::usage(const Listing& listing) {
 
   std::optional<std::uint64_t> least = UINT64_MAX;  // An unknown figure is less than any other.
   for (const std::uint32_t candidate : candidates_) {
-    least = std::min(least, listing.find(candidate)->bytes);
+    const ListedProcess& process = *listing.find(candidate);
+    least = std::min(least, process.is_repeated && !is_ours_alone_ ? std::nullopt : process.bytes);
   }
   return least;
 }

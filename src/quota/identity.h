@@ -1,36 +1,16 @@
 // Which of the processes that NVML lists is this one.
 //
-// NVML uses the host's PIDs, which a container does not know. No PID is believed, not even the
-// agent's word or our own, until NVML has listed it on the GPU where this process has a context.
+// Depending on the driver, NVML gives a container the host's PIDs, which it does not know, or its
+// own; under gVisor it gives all processes one PID, and the sum of their memory. So no PID is
+// believed, not even the agent's word or our own, until NVML has listed it on the GPU where this
+// process has a context.
 #pragma once
 
 #include <optional>
 
-#include "quota/runtime.h"
+#include "quota/listing.h"
 
 namespace gpuslice::quota {
-
-struct ListedProcess {
-  std::uint32_t pid;
-  std::optional<std::uint64_t> bytes;
-  bool is_mps_client;
-};
-
-// The processes on one GPU. Empty if NVML is missing, fails, or has no GPU with that UUID.
-struct Listing {
-  Buffer<ListedProcess> processes;
-  bool knows_mps_clients = false;
-
-  const ListedProcess* find(std::uint32_t pid) const;
-};
-
-// Returns whether NVML is up. The next two call it if need be.
-bool start_nvml();
-
-Listing list_processes(const char* uuid, bool with_mps_clients);
-
-// The number of CUDA cores on the whole GPU.
-std::optional<unsigned> count_cores(const char* uuid);
 
 // One thread at a time.
 class Identity {
@@ -43,7 +23,8 @@ class Identity {
   void learn_late(const Listing& listing) { learn(listing, listing, 0, false); }
 
   // What this process holds on a GPU where it has a context; if it could be one of several, the
-  // least that any of them holds. Rules out those that have gone or that a sibling has claimed.
+  // least that any of them holds. A zero is passed on. Rules out those that have gone or that a
+  // sibling has claimed.
   std::optional<std::uint64_t> usage(const Listing& listing);
 
   std::optional<std::uint32_t> pid() const {
@@ -53,6 +34,7 @@ class Identity {
 
  private:
   Buffer<std::uint32_t> candidates_;
+  bool is_ours_alone_ = false;  // Otherwise a PID that is listed twice may stand for others too.
 };
 
 }  // namespace gpuslice::quota

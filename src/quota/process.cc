@@ -32,11 +32,20 @@ void Process::count_synchronisation() {
   for (Gpu& gpu : gpus()) gpu.expect_overhead();
 }
 
-Process::Excess Process::measure_all() {
+Process::Excess Process::measure_all() { return measure_since({}); }
+
+Process::Remainders Process::begin_overhead() {
+  Remainders before;
+  const Locked locked(lock);
+  for (const Gpu& gpu : gpus()) before[gpu.device()] = gpu.begin_overhead();
+  return before;
+}
+
+Process::Excess Process::measure_since(const Remainders& before) {
   Excess excess;
   const Locked locked(lock);
   for (Gpu& gpu : gpus()) {
-    if (const std::uint64_t bytes = gpu.measure()) excess = {&gpu, bytes};
+    if (const std::uint64_t bytes = gpu.measure_since(before[gpu.device()])) excess = {&gpu, bytes};
   }
   return excess;
 }

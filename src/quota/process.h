@@ -79,6 +79,11 @@ class Process {
   // Measures every GPU, and returns one where new overhead has broken the cap, if there is one.
   Excess measure_all();
 
+  // The same, but usually quicker, around a call that makes the driver take memory.
+  using Remainders = std::array<Gpu::Remainder, ledger::kMaxGpus>;
+  Remainders begin_overhead();
+  Excess measure_since(const Remainders& before);
+
   template <typename Step>
   auto locked(Step step) {
     const Locked locked(lock);
@@ -167,11 +172,13 @@ CUresult if_running(Plain plain, Limited limited) {
   return process != nullptr ? process->watch(limited(*process)) : plain();
 }
 
-// For a call that makes the driver take memory without saying how much: if it turns out not to fit,
-// calls `undo()` and refuses it.
-template <typename Undo>
-CUresult admit_overhead(Process& process, const char* purpose, Undo undo) {
-  const Process::Excess excess = process.measure_all();
+// Makes a call for which the driver takes memory without saying how much. If that turns out not to
+// fit, calls `undo()` and refuses it.
+template <typename Call, typename Undo>
+CUresult admit_overhead(Process& process, const char* purpose, Call call, Undo undo) {
+  const Process::Remainders before = process.begin_overhead();
+  if (const CUresult error = call()) return error;
+  const Process::Excess excess = process.measure_since(before);
   if (excess.gpu == nullptr) return CUDA_SUCCESS;
   undo();
   process.measure_all();

@@ -41,8 +41,10 @@ template <typename Result, typename... Parameters, FunctionName kName>
 struct Real<Result(Parameters...), kName> {
   using Pointer = Result (*)(Parameters...);
 
+  static bool is_resolved() { return address.load(std::memory_order_acquire) != first_call; }
+
   [[gnu::cold]] static bool resolve() {
-    if (address.load(std::memory_order_acquire) != first_call) return true;
+    if (is_resolved()) return true;
     const auto found = reinterpret_cast<Pointer>(find_real(kName.text, Loading::kIfNeeded));
     if (found != nullptr) address.store(found, std::memory_order_release);
     return found != nullptr;

@@ -45,6 +45,12 @@ class Source {
 
 extern constinit Source source;
 
+// The cap on a GPU. A job that has its GPUs whole has none: the driver refuses it what the card
+// cannot give, and lets it page managed memory.
+inline std::uint64_t cap_on(const ledger::Terms& terms, std::size_t gpu) {
+  return terms.is_whole() ? ledger::kUncapped : terms.gpus[gpu].memory_limit;
+}
+
 // The terms in force, kept up to date with the agent's changes. Thread-safe.
 class LiveTerms {
  public:

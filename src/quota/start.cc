@@ -87,7 +87,8 @@ CUresult enrol_gpus(ledger::Terms& terms, std::size_t count, Selection& records)
   X(cuEventQuery) X(cuGreenCtxCreate) X(cuGreenCtxDestroy) X(cuMemPoolGetAttribute) \
   X(cuMemPoolTrimTo) X(cuThreadExchangeStreamCaptureMode) \
   X(nvmlDeviceGetComputeRunningProcesses) X(nvmlDeviceGetHandleByUUID) \
-  X(nvmlDeviceGetMPSComputeRunningProcesses) X(nvmlDeviceGetNumGpuCores)
+  X(nvmlDeviceGetMPSComputeRunningProcesses) X(nvmlDeviceGetNumGpuCores) \
+  X(nvmlDeviceGetMemoryInfo) X(nvmlDeviceGetMemoryInfo_v2)
 // clang-format on
 
 // Finding a function takes the loader's lock, which another thread may hold while a library's

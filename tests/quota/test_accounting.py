@@ -99,8 +99,10 @@ def test_the_drivers_own_errors_come_through_and_charge_nothing(sliced, job):
     assert job.status("cuMemFree_v2", 0x1234000) == INVALID_VALUE
     assert job.try_alloc(2**64 - 1) == OOM
     assert job.status("cuMemAllocPitch_v2", Out(), Out(), 2**40, 2**40, 4) == OOM
-    sliced.machine.job().init().alloc(15 * GiB + 512 * MiB)
+    neighbour = sliced.machine.job().init()
+    most = neighbour.alloc(15 * GiB + 512 * MiB)
     assert job.try_alloc(BIG) == OOM
+    neighbour.free(most)
     assert job.meminfo() == (CAP, CAP)
     job.ok("cuCtxSetCurrent", 0)
     assert job.try_alloc(MiB) == job.status("cuMemGetInfo_v2", Out(), Out()) == 201

@@ -206,13 +206,15 @@ def test_a_silent_agent_delays_nothing_for_long(machine, new_slice):
     assert sliced.usage()["processes"][job.pid]["nvml_pid"] == job.pid + OFFSET
 
 
-def test_processes_with_the_same_pid_in_different_namespaces_are_told_apart(machine, new_slice):
+@pytest.mark.parametrize("pids", ["host", "namespace"])
+def test_processes_with_one_pid_in_different_namespaces_are_told_apart(pids, machine, new_slice):
     require_root()
-    sliced = new_slice(machine(context_memory=CONTEXT), GiB)
+    sliced = new_slice(machine(context_memory=CONTEXT, nvml_pids=pids), GiB)
     first, second = (sliced.job("unshare", "--pid", "--kill-child").init() for _ in range(2))
     assert first.pid == second.pid == 1
     processes = sliced.usage()["processes"]
-    assert [process["nvml_pid"] for process in processes.values()] == list(processes)
+    expected = list(processes) if pids == "host" else [1, 1]
+    assert [process["nvml_pid"] for process in processes.values()] == expected
     assert second.meminfo() == (GiB - 2 * CONTEXT, GiB)
     first.process.kill()
     wait_until(lambda: second.meminfo() == (GiB - CONTEXT, GiB))

@@ -78,7 +78,7 @@ def test_with_no_limits_it_changes_nothing(machine):
     job = host.job(env={"LD_PRELOAD": LIBRARY}).init()
     job.alloc(15 * GiB)
     assert job.uuids() == host.uuids()
-    assert job.meminfo() == (468 * MiB, 16 * GiB - 256 * MiB)
+    assert job.meminfo() == (460 * MiB, 16 * GiB - 256 * MiB)
     assert "ledger" not in job.eval("open('/proc/self/maps').read()")
 
 

@@ -23,10 +23,10 @@ def nvml_uuid(job, device):
     return job.ok("nvmlDeviceGetUUID", device, Out("96s"), 96).rstrip(b"\0").decode()
 
 
-def test_every_query_reports_the_slice_whatever_the_neighbours_do(sliced):
+def test_every_query_reports_the_slice_and_not_the_neighbours(sliced):
     job = sliced.job().init()
     job.alloc(724 * MiB)
-    sliced.machine.job(env={"CUDA_VISIBLE_DEVICES": sliced.uuids[0]}).init().alloc(14 * GiB)
+    sliced.machine.job(env={"CUDA_VISIBLE_DEVICES": sliced.uuids[0]}).init().alloc(11 * GiB)
     assert job.meminfo() == (3 * GiB, 4 * GiB)
     assert job.ok("cuMemGetInfo", Out("I"), Out("I")) == (3 * GiB, 4 * GiB - 1)
     assert job.ok("cuDeviceTotalMem_v2", Out(), 0) == 4 * GiB

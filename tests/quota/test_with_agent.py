@@ -40,13 +40,14 @@ def nvml_memory(job, index):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("place", ["host", "shifted PIDs", "PID namespace"])
+@pytest.mark.parametrize("place", ["host", "shifted PIDs", "PID namespace", "old container"])
 def test_every_order_of_devices_charges_the_right_gpu_and_pid(place, mode, machine, tmp_path):
-    prefix = NEW_PID_NAMESPACE if place == "PID namespace" else ()
+    prefix = NEW_PID_NAMESPACE if place in ("PID namespace", "old container") else ()
     if prefix:
         require_root()
     offset = OFFSET if place == "shifted PIDs" else 0
-    box = machine(**AWKWARD, pid_offset=offset)
+    pids = "host" if place == "old container" else "namespace"
+    box = machine(**AWKWARD, pid_offset=offset, nvml_pids=pids)
     granted = Granted(box, tmp_path, f"--gpu 2,0 --memory 1G --mode {mode}")
     every = box.uuids()
     uuids = [every[2], every[0]]
@@ -66,7 +67,8 @@ def test_every_order_of_devices_charges_the_right_gpu_and_pid(place, mode, machi
         full = {uuids[index]: GiB for index in indices}
         holdings = zip(every, process["gpus"])
         assert {uuid: gpu["memory_held"] for uuid, gpu in holdings if gpu["contexts"]} == full
-        assert f"NVML lists this process as {process['pid'] + offset};" in granted.stderr()
+        listed = job.pid if place == "PID namespace" else process["pid"] + offset
+        assert f"NVML lists this process as {listed};" in granted.stderr()
         wait_until(lambda full=full: granted.used() == full, "`ls` to show the charge")
         assert job.exit() == 0
     assert "cannot tell" not in granted.stderr()
@@ -77,7 +79,7 @@ def test_every_order_of_devices_charges_the_right_gpu_and_pid(place, mode, machi
 def test_processes_that_start_together_share_the_cap_exactly(offset, mode, machine, tmp_path):
     """With shifted PIDs even the agent's word is no help; otherwise it tells them apart."""
     require_root()
-    box = machine(context_memory=CONTEXT, pid_offset=offset)
+    box = machine(context_memory=CONTEXT, pid_offset=offset, nvml_pids="host")
     granted = Granted(box, tmp_path, f"--memory 4G --mode {mode}")
     jobs = [granted.job(*NEW_PID_NAMESPACE) for _ in range(6)]
     for job in jobs:

@@ -8,10 +8,8 @@ namespace {
 
 template <typename Load, typename Undo>
 CUresult load_measured(const char* purpose, Load load, Undo undo) {
-  return with_process(load, [&](Process& process) {
-    const CUresult result = load();
-    return result == CUDA_SUCCESS ? admit_overhead(process, purpose, undo) : result;
-  });
+  return with_process(
+      load, [&](Process& process) { return admit_overhead(process, purpose, load, undo); });
 }
 
 template <typename Load>

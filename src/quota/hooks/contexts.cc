@@ -11,8 +11,8 @@ namespace {
 template <typename Create, typename Undo>
 CUresult create_charged(Process& process, Gpu& gpu, bool is_primary, const CUcontext* handle,
                         Create create, Undo undo) {
-  process.locked([&] { gpu.expect_context(true); });
   const Listing before = gpu.list();
+  process.locked([&] { gpu.begin_context(); });
   CUresult result = create();
   Context* context = nullptr;
   {
@@ -23,7 +23,7 @@ CUresult create_charged(Process& process, Gpu& gpu, bool is_primary, const CUcon
       context->users = is_primary ? context->users + 1 : 1;
       if (!context->is_charged) result = process.charge_context(*context, &before);
     }
-    gpu.expect_context(false);
+    gpu.end_context();
   }
   if (context == nullptr || result == CUDA_SUCCESS) return result;
 

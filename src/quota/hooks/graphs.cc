@@ -211,20 +211,17 @@ CUresult instantiate_charged(CUgraphExec* executable, CUgraph graph, bool upload
     const auto undo = [=] { REAL(cuGraphExecDestroy)(std::exchange(*executable, nullptr)); };
     const std::optional<GraphNeeds> needs =
         graph != nullptr ? survey(process, graph) : std::nullopt;
-    if (needs && uploads) {
+    const auto make = [&] {
+      if (!needs || !uploads) return instantiate();
       Growth growth(process, *needs);
       if (const CUresult error = growth.reserve()) return error;
       const CUresult result = instantiate();
       Gpu* broken = growth.settle(result);
-      if (result != CUDA_SUCCESS) return result;
-      if (broken != nullptr) {
-        undo();
-        return growth.give_back(*broken);
-      }
-    } else if (const CUresult error = instantiate()) {
-      return error;
-    }
-    if (const CUresult error = admit_overhead(process, " for a graph", undo)) return error;
+      if (result != CUDA_SUCCESS || broken == nullptr) return result;
+      undo();
+      return growth.give_back(*broken);
+    };
+    if (const CUresult error = admit_overhead(process, " for a graph", make, undo)) return error;
     remember(process, *executable, needs);
     return CUDA_SUCCESS;
   });

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <string_view>
 
+#include "abi/private_nvml.h"
 #include "quota/log.h"
 #include "quota/real.h"
 #include "quota/source.h"
@@ -42,11 +43,18 @@ namespace {
   X(cuMemUnmap) X(cuMipmappedArrayCreate) X(cuMipmappedArrayDestroy) X(cuModuleGetFunction) \
   X(cuModuleGetGlobal_v2) X(cuModuleLoad) X(cuModuleLoadData) X(cuModuleLoadDataEx) \
   X(cuModuleLoadFatBinary) X(cuModuleUnload) X(cuStreamSynchronize) X(cuStreamSynchronize_ptsz) \
-  X(nvmlDeviceGetCount) X(nvmlDeviceGetCount_v2) X(nvmlDeviceGetHandleByIndex) \
+  X(nvmlDeviceGetAccountingPids) X(nvmlDeviceGetAccountingStats) \
+  X(nvmlDeviceGetComputeRunningProcesses) X(nvmlDeviceGetComputeRunningProcesses_v2) \
+  X(nvmlDeviceGetComputeRunningProcesses_v3) X(nvmlDeviceGetCount) X(nvmlDeviceGetCount_v2) \
+  X(nvmlDeviceGetGraphicsRunningProcesses) X(nvmlDeviceGetGraphicsRunningProcesses_v2) \
+  X(nvmlDeviceGetGraphicsRunningProcesses_v3) X(nvmlDeviceGetHandleByIndex) \
   X(nvmlDeviceGetHandleByIndex_v2) X(nvmlDeviceGetHandleByPciBusId) \
   X(nvmlDeviceGetHandleByPciBusId_v2) X(nvmlDeviceGetHandleBySerial) X(nvmlDeviceGetHandleByUUID) \
-  X(nvmlDeviceGetHandleByUUIDV) X(nvmlDeviceGetIndex) X(nvmlDeviceGetMemoryInfo) \
-  X(nvmlDeviceGetMemoryInfo_v2)
+  X(nvmlDeviceGetHandleByUUIDV) X(nvmlDeviceGetIndex) X(nvmlDeviceGetMPSComputeRunningProcesses) \
+  X(nvmlDeviceGetMPSComputeRunningProcesses_v2) X(nvmlDeviceGetMPSComputeRunningProcesses_v3) \
+  X(nvmlDeviceGetMemoryInfo) X(nvmlDeviceGetMemoryInfo_v2) X(nvmlDeviceGetProcessUtilization) \
+  X(nvmlDeviceGetProcessesUtilizationInfo) X(nvmlDeviceGetRunningProcessDetailList) \
+  X(nvmlInternalGetExportTable)
 // clang-format on
 
 #define GPUSLICE_NAME(function) #function,

@@ -11,9 +11,11 @@ constexpr std::uint64_t kUsualPitch = 512;
 void free_unwanted(CUdeviceptr address) { REAL(cuMemFree_v2)(address); }
 void free_unwanted(CUdeviceptr_v1 address) { REAL(cuMemFree)(address); }
 
+enum class Kind { kPinned, kManaged };
+
 // `expected` is the size as far as it is known before `allocate()`, and `actual()` is the size
 // after.
-template <typename Address, typename Allocate, typename Actual>
+template <Kind kKind = Kind::kPinned, typename Address, typename Allocate, typename Actual>
 CUresult allocate_charged(Address* address, std::uint64_t expected, Allocate allocate,
                           Actual actual) {
   return with_process(allocate, [&](Process& process) {
@@ -34,16 +36,17 @@ CUresult allocate_charged(Address* address, std::uint64_t expected, Allocate all
         Allocations::cancel(*context, *reserved);
         return result;
       }
-      if (process.allocations.add(*address, {context, actual()}, *reserved)) return result;
+      const Allocation allocation{context, actual(), kKind == Kind::kManaged};
+      if (process.allocations.add(*address, allocation, *reserved)) return result;
     }
     free_unwanted(std::exchange(*address, 0));
     return process.locked([&] { return context->gpu->refuse(actual()); });
   });
 }
 
-template <typename Address, typename Allocate>
+template <Kind kKind = Kind::kPinned, typename Address, typename Allocate>
 CUresult allocate_plain(Address* address, std::uint64_t bytes, Allocate allocate) {
-  return allocate_charged(address, bytes, allocate, [=] { return bytes; });
+  return allocate_charged<kKind>(address, bytes, allocate, [=] { return bytes; });
 }
 
 template <typename Address, typename Size, typename Allocate>
@@ -87,13 +90,20 @@ void put(Size* destination, std::uint64_t bytes) {
   if (destination != nullptr) *destination = std::min<std::uint64_t>(bytes, ~Size{0});
 }
 
-template <typename Size, typename Ask>
-CUresult get_info(Size* free, Size* total, Ask ask) {
+// The room under the cap is free only as far as the card has it: a program outside gpuslice can
+// take memory that was granted, and HAMi's limits can add up to more than there is.
+template <typename Size>
+CUresult get_info(CUresult (*real)(Size*, Size*), Size* free, Size* total) {
+  const auto ask = [=] { return real(free, total); };
   return with_process(ask, [&](Process& process) {
     Gpu* gpu = process.current_gpu();
     if (gpu == nullptr || !gpu->is_capped()) return ask();
+    Size free_on_card = 0;
+    Size card = 0;
+    if (const CUresult error = real(&free_on_card, &card)) return error;
     const std::uint64_t size = gpu->shown_size();
-    put(free, minus(size, process.locked([&] { return gpu->job_total(); })));
+    const std::uint64_t room = minus(size, process.locked([&] { return gpu->job_total(); }));
+    put(free, std::min<std::uint64_t>(room, free_on_card));
     put(total, size);
     return CUDA_SUCCESS;
   });
@@ -124,10 +134,8 @@ CUresult cuMemAlloc_v2(CUdeviceptr* address, size_t bytes) {
 }
 
 CUresult cuMemAllocManaged(CUdeviceptr* address, size_t bytes, unsigned flags) {
-  Process* process = Process::running();
-  if (Gpu* gpu = process != nullptr ? process->current_gpu() : nullptr) gpu->expect_managed();
-  return allocate_plain(address, bytes,
-                        [=] { return REAL(cuMemAllocManaged)(address, bytes, flags); });
+  return allocate_plain<Kind::kManaged>(
+      address, bytes, [=] { return REAL(cuMemAllocManaged)(address, bytes, flags); });
 }
 
 CUresult cuMemAllocPitch(CUdeviceptr_v1* address, unsigned* pitch, unsigned width, unsigned height,
@@ -163,11 +171,11 @@ CUresult cuMemFreeAsync_ptsz(CUdeviceptr address, CUstream stream) {
 }
 
 CUresult cuMemGetInfo(unsigned* free, unsigned* total) {
-  return get_info(free, total, [=] { return REAL(cuMemGetInfo)(free, total); });
+  return get_info(REAL(cuMemGetInfo), free, total);
 }
 
 CUresult cuMemGetInfo_v2(size_t* free, size_t* total) {
-  return get_info(free, total, [=] { return REAL(cuMemGetInfo_v2)(free, total); });
+  return get_info(REAL(cuMemGetInfo_v2), free, total);
 }
 
 CUresult cuDeviceTotalMem(unsigned* total, CUdevice device) {

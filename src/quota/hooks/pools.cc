@@ -138,9 +138,7 @@ Gpu* payer(Process& process, const CUmemLocation& location, CUmemAllocationType 
   Gpu* gpu = process.gpu(location);
   if (type != CU_MEM_ALLOCATION_TYPE_MANAGED) return gpu;
   if (gpu == nullptr) gpu = process.current_gpu();
-  if (gpu == nullptr) gpu = process.gpu(0);
-  if (gpu != nullptr) gpu->expect_managed();
-  return gpu;
+  return gpu != nullptr ? gpu : process.gpu(0);
 }
 
 // For a call that hands out a pool for a location.
@@ -151,7 +149,10 @@ CUresult then_enrol(const CUmemoryPool* handle, const CUmemLocation* location,
     const CUresult result = call();
     if (result != CUDA_SUCCESS) return result;
     Gpu* gpu = payer(process, *location, type);
-    process.locked([&] { enrol(process, *handle, gpu); });
+    const Locked locked(process.lock);
+    if (Pool* pool = enrol(process, *handle, gpu)) {
+      pool->reservoir.is_managed = type == CU_MEM_ALLOCATION_TYPE_MANAGED;
+    }
     return result;
   });
 }
