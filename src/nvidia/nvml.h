@@ -27,9 +27,13 @@ struct Gpu {
 };
 
 struct GpuProcess {
-  pid_t pid = 0;  // usually the host's, whatever namespace we are in
-  Bytes memory = 0;
+  pid_t pid = 0;     // the host's, or with newer drivers as our own namespace knows it
+  Bytes memory = 0;  // 0 if NVML does not say
   bool mps_client = false;
+  int entries = 1;  // how many times one list has it
+
+  // Under gVisor all of a sandbox's processes are listed as this one, with the sum of their memory.
+  bool may_be_several() const { return pid == 1; }
 };
 
 enum class ComputeMode { kDefault = 0, kProhibited = 2, kExclusiveProcess = 3 };

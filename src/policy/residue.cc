@@ -1,5 +1,6 @@
 #include "policy/residue.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace gpuslice {
@@ -16,6 +17,10 @@ void Residue::observe(Bytes unexplained, Bytes at_least, Clock::time_point now) 
     risen_at_ = now;
   }
   lasting_ = std::min(std::max(lasting_, at_least), latest_);
+}
+
+Bytes Residue::beyond_slack(Bytes unexplained, Bytes slack, Bytes listed) const {
+  return std::max(unexplained - slack, std::min(unexplained, std::max(lasting_, listed)));
 }
 
 void Residue::expect_release(Clock::time_point now) { expected_until_ = now + kSettleTime; }

@@ -15,6 +15,9 @@ class Residue {
 
   // `at_least` of it is known not to be a dead process's.
   void observe(Bytes unexplained, Bytes at_least, Clock::time_point now);
+  // How much of `unexplained` to observe, given that up to `slack` of it may have an owner whom
+  // NVML does not name. That cannot be what was there before, nor what is `listed` for a stranger.
+  Bytes beyond_slack(Bytes unexplained, Bytes slack, Bytes listed) const;
   // Says that a process on this GPU has just ended, so that a rise is no surprise. A stream of such
   // endings puts off belief for kLongestDoubt at most.
   void expect_release(Clock::time_point now);

@@ -33,7 +33,7 @@ def loads(count):
 @pytest.fixture
 def meddled(tmp_path):
     """`meddled(machine, change)` is the environment of a process that has the worst of neighbours:
-    between any two looks, whatever the process has done, the GPU's total in use moves by `change`."""
+    between any two looks, whatever the process has done, the GPU's total moves by `change`."""
 
     def make(machine, change):
         name, inner = b"libnvidia-ml.so.1", b"libnvidia-ml.so.9"

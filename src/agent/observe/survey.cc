@@ -13,6 +13,21 @@ constexpr Milliseconds kNvmlPatience = 4s;
 constexpr Milliseconds kEscapeTime = 1500ms;
 constexpr Milliseconds kProcPatience = 250ms;
 
+// The total in use is reported to exceed the sum of the processes by 3 to 13 MiB. It is the
+// driver's.
+constexpr Bytes kDriverSlack = 16 * kMiB;
+// A process that NVML gives no figure for cannot count its loaded code.
+constexpr Bytes kUnchargedPerProcess = 512 * kMiB;
+// Servers are reported to hold 25 to 60 MiB.
+constexpr Bytes kLargestMpsServer = 128 * kMiB;
+
+// Takes a process out, unless its PID may stand for others too.
+std::optional<Bytes> claim(std::map<pid_t, nvidia::GpuProcess>& unclaimed, pid_t pid) {
+  const auto found = unclaimed.find(pid);
+  if (found == unclaimed.end() || found->second.may_be_several()) return std::nullopt;
+  return unclaimed.extract(found).mapped().memory;
+}
+
 }  // namespace
 
 Survey::Survey(EventLoop& loop, MonitoredGpus& gpus, RunningSlices& jobs, const MpsPool& mps,
@@ -37,30 +52,59 @@ void Survey::expect_release(const GpuUuid& gpu) {
   if (findings_.contains(gpu)) findings_.at(gpu).residue.expect_release(Clock::now());
 }
 
-// Takes the ledgers' processes out of `unclaimed`, and returns how much memory is theirs. For one
-// that NVML lists under no PID that we know, as happens in a container, that is what it is charged.
-Survey::Credit Survey::credit_ledgers(const GpuUuid& gpu, std::map<pid_t, Bytes>& unclaimed) {
+// Takes the ledgers' processes out of `unclaimed`, and returns how much memory is theirs.
+//
+// A job in a container and the agent may know one process by two numbers, since newer drivers give
+// each caller the PIDs of its own namespace. So the kernel's word to us comes first. The process's
+// own claim serves where both get the host's PIDs and the agent is in a container.
+Survey::Credit Survey::credit_ledgers(const GpuUuid& gpu, Unclaimed& unclaimed) {
+  std::map<const ledger::ProcessUsage*, std::optional<Bytes>> figures;
+  for (const RunningSlice& job : jobs_) {
+    if (!job.position_of(gpu)) continue;
+    for (const auto& process : job.attached()) figures[&process] = claim(unclaimed, process.pid);
+  }
+
   Credit theirs;
   for (RunningSlice& job : jobs_) {
     const auto position = job.position_of(gpu);
     if (!position) continue;
-    Bytes listed = 0;
-    Bytes unlisted = 0;
+    Credit own;
     for (const ledger::ProcessUsage& process : job.attached()) {
-      const bool knows_pid = job.usage().intact && process.nvml_pid != 0;
-      const auto entry =
-          unclaimed.extract(knows_pid ? static_cast<pid_t>(process.nvml_pid) : process.pid);
-      if (entry && entry.mapped() > 0) {
-        listed += entry.mapped();
-      } else if (job.usage().intact) {
-        unlisted += static_cast<Bytes>(process.memory[*position]);
+      const bool has_context = job.usage().intact && (process.context_mask >> *position & 1) != 0;
+      const Bytes charge = job.usage().intact ? static_cast<Bytes>(process.memory[*position]) : 0;
+      std::optional<Bytes> figure = figures.at(&process);
+      if (!figure && has_context) figure = claim(unclaimed, static_cast<pid_t>(process.nvml_pid));
+      if (figure > 0) {
+        own.listed += *figure;
+        own.managed += std::max<Bytes>(charge - *figure, 0);
+        continue;
       }
+      own.unlisted += charge;
+      own.uncharged += has_context ? kUnchargedPerProcess : 0;
+      own.nameless += figure ? 0 : charge;
+      theirs.nameless_count += !figure && has_context ? 1 : 0;
     }
-    job.occupancy[*position].held = listed;
-    theirs.listed += listed;
-    theirs.unlisted += std::min(unlisted, job.believable(*position));
+    job.occupancy[*position].held = own.listed;
+    // Beyond NVML's figures, a job is given credit only for what it has been granted.
+    Bytes room = std::max<Bytes>(job.believable(*position) - own.listed, 0);
+    const auto allow = [&](Bytes wanted) {
+      const Bytes allowed = std::min(room, wanted);
+      room -= allowed;
+      return allowed;
+    };
+    theirs.listed += own.listed;
+    theirs.nameless += std::min(own.nameless, room);
+    theirs.unlisted += allow(own.unlisted);
+    theirs.managed += allow(own.managed);
+    theirs.uncharged += allow(own.uncharged);
   }
   return theirs;
+}
+
+bool Survey::runs_mps_server(const MonitoredGpu& gpu) const {
+  GpuState gpu_state{gpu.identity().uuid};
+  mps_.describe(gpu.identity(), gpu_state);
+  return gpu_state.mps && !mps_.is_in_flux(gpu_state.gpu);
 }
 
 void Survey::account_for(const MonitoredGpu& gpu) {
@@ -68,10 +112,8 @@ void Survey::account_for(const MonitoredGpu& gpu) {
   const nvidia::Reading& reading = gpu.sample().memory;
   Findings& findings = findings_.at(uuid);
 
-  std::map<pid_t, Bytes> unclaimed;
-  for (const nvidia::GpuProcess& process : reading.processes) {
-    unclaimed[process.pid] = process.memory;
-  }
+  Unclaimed unclaimed;
+  for (const nvidia::GpuProcess& process : reading.processes) unclaimed[process.pid] = process;
   // While MPS comes or goes, its server and the probe are on the GPU under unknown PIDs.
   const Clock::time_point now = Clock::now();
   const bool mps_in_flux = mps_.is_in_flux(uuid);
@@ -82,23 +124,29 @@ void Survey::account_for(const MonitoredGpu& gpu) {
     expect_release(uuid);
   }
   std::erase_if(findings.unlisted, [&](const auto& entry) { return has_left(entry.first); });
-  for (const auto& [pid, memory] : unclaimed) findings.listed_since.emplace(pid, now);
+  for (const auto& [pid, process] : unclaimed) findings.listed_since.emplace(pid, now);
 
-  const auto [listed, unlisted] = credit_ledgers(uuid, unclaimed);
-  Bytes unexplained = reading.used - listed - unlisted;
-  if (const auto server = mps_.server_on(uuid); server && unclaimed.contains(*server)) {
-    findings.mps_memory = unclaimed.extract(*server).mapped();
-    unexplained -= *findings.mps_memory;
-  }
+  const std::optional<Bytes> server = claim(unclaimed, mps_.server_on(uuid).value_or(0));
+  if (server > 0) findings.mps_memory = server;
+  const Credit credit = credit_ledgers(uuid, unclaimed);
+  Bytes unexplained = reading.used - credit.listed - credit.unlisted - server.value_or(0);
 
   findings.unmanaged.clear();
   findings.unmanaged_memory = 0;
   std::vector<ProgramStatus> unseen;
-  Bytes long_unseen = 0;  // No dying process stays in the list for so long.
-  for (const auto& [pid, memory] : unclaimed) {
-    const UnlistedProcess* unlisted = identify(pid, findings, !mps_in_flux);
+  Bytes all_unseen = 0;
+  Bytes long_unseen = 0;                   // No dying process stays in the list for so long.
+  int strangers = -credit.nameless_count;  // on the GPU, with no figure that we can take off
+  for (const auto& [pid, process] : unclaimed) {
+    const Bytes memory = process.memory;
+    const UnlistedProcess* unlisted =
+        process.may_be_several() ? nullptr : identify(pid, findings, !mps_in_flux);
+    if (unlisted == nullptr || memory == 0) strangers += process.entries;
     if (unlisted == nullptr) {
       unseen.push_back({pid, memory});
+      // A PID that all share says nothing of whose the memory is, or of how long it has been there.
+      if (process.may_be_several()) continue;
+      all_unseen += memory;
       if (!mps_in_flux && now - findings.listed_since.at(pid) > Residue::kSettleTime) {
         long_unseen += memory;
       }
@@ -120,7 +168,18 @@ void Survey::account_for(const MonitoredGpu& gpu) {
       findings.unmanaged_memory += memory;
     }
   }
-  findings.residue.observe(unexplained, long_unseen - unlisted, now);
+
+  if (server.value_or(0) == 0 && runs_mps_server(gpu)) {
+    // With no figure for the server, its cost is what first turns up that is small enough.
+    const Bytes rise = unexplained - findings.residue.lasting();
+    if (!findings.mps_memory && rise > 0 && rise <= kLargestMpsServer) findings.mps_memory = rise;
+    unexplained -= findings.mps_memory.value_or(0);
+    strangers -= server ? 0 : 1;
+  }
+  const Bytes slack = kDriverSlack + credit.managed + (strangers > 0 ? 0 : credit.uncharged);
+  findings.residue.observe(
+      findings.residue.beyond_slack(unexplained, slack, all_unseen - credit.nameless),
+      long_unseen - credit.nameless, now);
 
   // The rest may be ours under another name, so show only those that the lasting memory covers.
   Bytes covered = findings.residue.lasting();

@@ -48,10 +48,17 @@ class Survey {
     std::optional<SliceId> job;
   };
 
+  // What NVML lists on a GPU, less what has been put down to somebody.
+  using Unclaimed = std::map<pid_t, nvidia::GpuProcess>;
+
   // The memory of the ledgers' processes.
   struct Credit {
-    Bytes listed = 0;
-    Bytes unlisted = 0;
+    Bytes listed = 0;    // by NVML
+    Bytes unlisted = 0;  // by the ledgers, for those that NVML has no figure for
+    Bytes nameless = 0;  // the part of that whose processes NVML lists under no PID that we know
+    int nameless_count = 0;
+    Bytes managed = 0;    // charged beyond NVML's figures, and so perhaps on the GPU
+    Bytes uncharged = 0;  // what those with no figure may hold without knowing it
   };
 
   struct Findings {
@@ -65,7 +72,8 @@ class Survey {
   };
 
   static std::future<Particulars> read_particulars(const Process& process);
-  Credit credit_ledgers(const GpuUuid& gpu, std::map<pid_t, Bytes>& unclaimed);
+  Credit credit_ledgers(const GpuUuid& gpu, Unclaimed& unclaimed);
+  bool runs_mps_server(const MonitoredGpu& gpu) const;
   void account_for(const MonitoredGpu& gpu);
   UnlistedProcess* identify(pid_t pid, Findings& findings, bool may_add);
   RunningSlice* job_of(const UnlistedProcess& unlisted, const Environment& environment);

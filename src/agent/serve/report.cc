@@ -11,6 +11,18 @@ int index_of(const GpuUuid& uuid, const MonitoredGpus& gpus) {
   return gpu != nullptr ? gpu->identity().index : -1;
 }
 
+// The PID that NVML gives the agent for a process. Where the list lacks the memory that the process
+// is known to hold, its utilisation is under another PID, or not reported at all.
+std::optional<pid_t> listed_pid(const ledger::ProcessUsage& process, std::size_t position,
+                                const nvidia::Reading& reading) {
+  for (const pid_t pid : {process.pid, static_cast<pid_t>(process.nvml_pid)}) {
+    const auto found = std::ranges::find(reading.processes, pid, &nvidia::GpuProcess::pid);
+    if (found == reading.processes.end() || found->may_be_several()) continue;
+    if (found->memory > 0 || process.memory[position] == 0) return pid;
+  }
+  return std::nullopt;
+}
+
 // The pacer's figure, or else NVML's if it can tell the job's processes from the rest.
 std::optional<Percent> compute_used(const RunningSlice& job, std::size_t position,
                                     const MonitoredGpus& gpus) {
@@ -24,8 +36,9 @@ std::optional<Percent> compute_used(const RunningSlice& job, std::size_t positio
   int percent = 0;
   for (const ledger::ProcessUsage& process : job.attached()) {
     if ((process.context_mask >> position & 1) == 0) continue;
-    if (process.nvml_pid == 0) return std::nullopt;
-    const auto found = by_process->find(static_cast<pid_t>(process.nvml_pid));
+    const std::optional<pid_t> pid = listed_pid(process, position, gpu->sample().memory);
+    if (!pid) return std::nullopt;
+    const auto found = by_process->find(*pid);
     if (found != by_process->end()) percent += found->second;
   }
   return Percent{std::min(percent, 100) * (kWholeGpu / 100)};
@@ -78,7 +91,8 @@ void warn_about_grant(const RunningSlice& job, std::size_t position, int index,
   constexpr Bytes kTolerance = 64 * kMiB;
   const Slice& slice = job.slice();
   const Grant& grant = slice.grants[position];
-  if (const Bytes held = job.holding(position); held > grant.memory + kTolerance) {
+  if (const Bytes held = job.holding(position);
+      !slice.is_unshared() && held > grant.memory + kTolerance) {
     warnings.push_back(fmt::format("it holds {} on GPU {}, which is over its limit of {}",
                                    format_size(held), index, format_size(grant.memory)));
   }
@@ -113,7 +127,8 @@ std::vector<std::string> warnings_about(const RunningSlice& job, const Monitored
     if (!escape.confirmed) continue;
     warnings.push_back(
         fmt::format("process {} has escaped: it holds {} on GPU {} without the quota library",
-                    escape.process.pid, format_size(escape.memory), index_of(escape.gpu, gpus)));
+                    escape.process.pid, escape.memory > 0 ? format_size(escape.memory) : "memory",
+                    index_of(escape.gpu, gpus)));
   }
   for (std::size_t i = 0; i < slice.grants.size(); ++i) {
     warn_about_grant(job, i, index_of(slice.grants[i].gpu, gpus), warnings);
