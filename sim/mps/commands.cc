@@ -123,7 +123,7 @@ class Commands {
   }
 
   Daemon::Server& listed_server(size_t index = 1) const {
-    if (!is_listed(index)) throw Rejection{not_found(index)};
+    if (!daemon_.server_ || !is_listed(index)) throw Rejection{not_found(index)};
     return *daemon_.server_;
   }
 
@@ -218,7 +218,9 @@ class Commands {
 
   std::string list_processes() {
     if (word(1) == "-p" && !is_listed(2)) return not_found(2) + not_found(2) + '\n';
-    if (daemon_.server_state() == ServerState::kInitializing) return "Server not found\n";
+    if (!daemon_.server_ || daemon_.server_state() == ServerState::kInitializing) {
+      return "Server not found\n";
+    }
     const Daemon::Server& listed = *daemon_.server_;
     std::string rows;
     for (const auto& client : listed.clients) {

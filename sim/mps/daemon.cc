@@ -205,28 +205,27 @@ ServerState Daemon::server_state() const {
 }
 
 // A server says that it has connected, by an account of 0, and then that it is ready, by its own.
-void Daemon::hear_from_server() {
-  Server& server = *server_;
-  if (!receive_value(server.channel, server.settings.server)) return bury_server();
+void Daemon::hear_from(Server& server) {
+  if (!receive_value(server.channel, server.settings.server)) return bury(server);
   server.connected = true;
   if (server.settings.server != 0) return say(fmt::format("NEW SERVER {}: Ready", server.pid));
   say("Accepting connection...");
   pollfd events[] = {{server.channel.get(), POLLIN}, {machine_connection_.get(), POLLIN}};
   if (choice(Knob::mps_starting_server) == "blocks") poll(events, 2, -1);
-  if (readable(server.channel)) hear_from_server();
+  if (readable(server.channel)) hear_from(server);
 }
 
-void Daemon::bury_server() {
+void Daemon::bury(const Server& server) {
   int status = 0;
-  waitpid(server_->pid, &status, 0);
+  waitpid(server.pid, &status, 0);
   last_server_failed_ = status != 0;
-  if (last_server_failed_ && server_->connected) {
+  if (last_server_failed_ && server.connected) {
     say("Server encountered a fatal exception. Shutting down");
   }
   copy_server_log();
-  say(fmt::format("Server {} exited with status {}", server_->pid,
+  say(fmt::format("Server {} exited with status {}", server.pid,
                   WIFEXITED(status) ? WEXITSTATUS(status) : WTERMSIG(status)));
-  if (server_->settings.server == 0 && ++failed_starts_ == kStartsForAClient) {
+  if (server.settings.server == 0 && ++failed_starts_ == kStartsForAClient) {
     for (const Peer& peer : std::exchange(waiting_, {})) {
       send_value(peer.connection, MpsWelcome{kConnectionFailed});
     }
@@ -242,7 +241,7 @@ void Daemon::copy_server_log() const {
 }
 
 void Daemon::watch_server() {
-  if (server_ && readable(server_->channel)) hear_from_server();
+  if (server_ && readable(server_->channel)) hear_from(*server_);
   copy_server_log();
   if (!server_) return;
   Server& server = *server_;

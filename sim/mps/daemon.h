@@ -71,8 +71,8 @@ class Daemon {
   void greet(Peer peer);
   void serve_front_end();
   void watch_server();
-  void hear_from_server();
-  void bury_server();
+  void hear_from(Server& server);
+  void bury(const Server& server);
   void copy_server_log() const;
   void admit_clients();
   void start_server(uid_t uid);
