@@ -104,7 +104,7 @@ def test_the_report_has_mps_replies_word_for_word(machine):
 
         def answered(question=question):
             result = box.run("nvidia-cuda-mps-control", input=question, env=env)
-            return result.returncode == 0 and result
+            return result.stdout and result  # One that is dropped may exit 0 all the same.
 
         assert replies[question]["stdout"] == wait_until(answered).stdout
 
