@@ -26,14 +26,18 @@ void* hold(void* word) {
 
 }  // namespace
 
-void start_pulse(std::atomic<std::uint32_t>& word) {
+int start_thread(void* (*body)(void*), void* argument) {
   sigset_t all;
   sigset_t before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
   pthread_t thread;
-  if (pthread_create(&thread, nullptr, hold, &word) == 0) pthread_detach(thread);
+  const int error = pthread_create(&thread, nullptr, body, argument);
+  if (error == 0) pthread_detach(thread);
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  return error;
 }
+
+void start_pulse(std::atomic<std::uint32_t>& word) { start_thread(hold, &word); }
 
 }  // namespace gpuslice::ledger

@@ -11,6 +11,10 @@
 
 namespace gpuslice::ledger {
 
+// Starts a detached thread with every signal blocked, since a program's signals must not be
+// delivered to a thread that it does not know of. Returns 0 or an errno.
+int start_thread(void* (*body)(void*), void* argument);
+
 // Starts a thread that sleeps for the life of the process, with every signal blocked. If that
 // cannot be done the word stays as it is. The word must stay mapped.
 void start_pulse(std::atomic<std::uint32_t>& word);

@@ -48,7 +48,7 @@ TEST_F(Driver, OneThatInsistsOnAContextHasItUntilTheThreadIsRestored) {
   EXPECT_TRUE(instruments_.is_pending(&event_));
   EXPECT_EQ(instruments_.elapsed(&event_, &event_), 2 * kMillisecond);
   EXPECT_EQ(depth, 1);
-  instruments_.restore_thread();
+  { const DriverInstruments::Session ending{instruments_}; }
   EXPECT_EQ(depth, 0);
 }
 

@@ -46,10 +46,7 @@ Process::Process(Machine& machine, Job& job, Program program)
       program_(std::move(program)),
       context_(machine.gpus_[program_.gpu].add_context(program_.streams + 1)),
       page_(*job.pages[program_.gpu]),
-      governor_(*this, *this,
-                {job.accounts[program_.gpu], job.accounts[0].stalls, job.busy_ns[program_.gpu],
-                 job.held[program_.gpu]},
-                machine.random_()),
+      governor_(*this, *this, Books(job.records[program_.gpu], job.records[0]), machine.random_()),
       launch_at_(machine.after_sleep(machine.now_)),
       announce_at_(job.has_library ? launch_at_ : kNever) {
   if (program_.collective) {
@@ -89,7 +86,7 @@ void Process::watch() {
     engaged_ = governor_.announce();
     announce_at_ = now() + TurnPage::kAnnounceEvery;
     const Usage usage = sample_usage();
-    if (governor_.suspects_strangers()) governor_.observe(usage);
+    if (governor_.suspects_strangers(now())) governor_.observe(usage, now());
   } else {
     governor_.tick();
     tick_at_ = machine_.after_sleep(governor_.next_tick());
@@ -237,7 +234,7 @@ void Process::write(std::size_t offset, std::span<const std::byte> bytes) {
 
 void Process::wake(std::uint32_t job) {
   for (Process& other : machine_.processes_) {
-    if (&other.page_ != &page_ || other.governor_.job() != job) continue;
+    if (&other.page_ != &page_ || other.governor_.page().job() != job) continue;
     if (other.held_) other.launch_at_ = std::min(other.launch_at_, machine_.after_sleep(now()));
     if (other.tick_at_ != kNever)
       other.tick_at_ = std::min(other.tick_at_, machine_.after_sleep(now()));

@@ -49,9 +49,7 @@ struct Job {
   Share share;
   bool has_library = true;
   std::array<Page*, kGpus> pages;
-  std::array<Account, kGpus> accounts{};
-  std::array<std::atomic<std::uint64_t>, kGpus> busy_ns{};
-  std::array<ledger::HeldTime, kGpus> held{};
+  std::array<ledger::GpuRecord, kGpus> records{};
   std::vector<class Process*> processes;
 
   Nanos received(std::optional<int> gpu = std::nullopt) const;

@@ -49,8 +49,8 @@ TEST(Shares, StreamsAndProcessesShareOneAllowanceAndDoNotPayForEachOther) {
           percent(40), {.kernels = {kMillisecond, 3 * kMillisecond, kShort}, .streams = streams},
           processes);
       EXPECT_NEAR(machine.measure(10 * kSecond)[0], 40, 1.5) << processes << " " << streams;
-      EXPECT_NEAR(static_cast<double>(job.busy_ns[0]) / static_cast<double>(job.received()), 1,
-                  0.02);
+      EXPECT_NEAR(static_cast<double>(job.records[0].busy_ns) / static_cast<double>(job.received()),
+                  1, 0.02);
     }
   }
 }

@@ -1,12 +1,9 @@
 #include "quota/pace/account.h"
 
-#include <algorithm>
 #include <bit>
 
 namespace gpuslice::quota::pace {
 namespace {
-
-constexpr auto kRelaxed = std::memory_order_relaxed;
 
 constexpr Nanos kGreatestDebt = 60 * kSecond;
 // Little, because a short job would be ahead of its share by this much for all of its life.

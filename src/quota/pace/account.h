@@ -5,10 +5,6 @@
 // costs the job at most the update that it was making. Whatever is read is bounded before use.
 #pragma once
 
-#include <array>
-#include <atomic>
-#include <cstdint>
-
 #include "ledger/layout.h"
 #include "quota/pace/units.h"
 
@@ -28,7 +24,7 @@ class Credit {
   // Limits the debt. Not while a kernel is overdue: debt is what ends the passes for a long one.
   void forgive(Share share);
   // A negative amount is a refund.
-  void spend(Nanos amount) { balance_.fetch_sub(amount, std::memory_order_relaxed); }
+  void spend(Nanos amount) { balance_.fetch_sub(amount, kRelaxed); }
   Nanos balance() const;
 
   // How long until the job may launch on its own credit; 0 if it may now. Once the credit is gone
@@ -71,7 +67,7 @@ struct StallBoard {
 
   // Whether the job has needed a pass of late.
   bool has_ranks(Nanos now) const {
-    return is_within(ranks_seen_at.load(std::memory_order_relaxed), 2 * Credit::kLongestRest, now);
+    return is_within(ranks_seen_at.load(kRelaxed), 2 * Credit::kLongestRest, now);
   }
 };
 
@@ -81,11 +77,23 @@ struct Account {
   Credit credit;
   StallBoard stalls;
   Timeline timeline;
+
+  std::uint32_t name(std::uint64_t random) {
+    std::uint32_t none = 0;
+    job.compare_exchange_strong(none, std::max(1U, static_cast<std::uint32_t>(random)));
+    return job;
+  }
 };
-static_assert(sizeof(Account) == 256);
+static_assert(sizeof(Account) == ledger::kPacingSize);
 
 // The job's shared state for one GPU.
 struct Books {
+  Books(ledger::GpuRecord& gpu, ledger::GpuRecord& first)
+      : account(reinterpret_cast<Account&>(gpu.pacing)),
+        stalls(reinterpret_cast<Account&>(first.pacing).stalls),
+        busy_ns(gpu.busy_ns),
+        held(gpu.held) {}
+
   Account& account;
   StallBoard& stalls;
   std::atomic<std::uint64_t>& busy_ns;

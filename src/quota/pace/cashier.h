@@ -12,34 +12,110 @@
 
 namespace gpuslice::quota::pace {
 
-class Cashier final : public Payer {
+// It hears of a sample in this order: its stretch, its own time in pieces, and its end.
+class Cashier {
  public:
-  Cashier(Instruments& instruments, Books books, Prices& prices, const Turn& turn)
-      : instruments_(instruments), books_(books), prices_(prices), turn_(turn) {}
+  Cashier(Books books, Prices& prices, const Turn& turn)
+      : books_(books), prices_(prices), turn_(turn) {}
 
-  void pay_stretch(const Stretch& stretch, Nanos begin, Nanos end) override;
-  void pay(Sample& sample, Nanos begin, Nanos end) override;
-  void settle(Sample& sample, Nanos length, Nanos end) override;
-  // Visitors have used this much more of the GPU.
-  void note_visits(Nanos time, bool while_busy) { visits_ = while_busy ? visits_ + time : 0; }
+  // While the stream never waited for the host, a stretch took all the time between two samples.
+  // Otherwise, or if that is far more than its price, as when a copy is in it, the price stands.
+  void pay_stretch(const Stretch& stretch, Nanos begin, Nanos end, Nanos now) {
+    if (stretch.price == 0) return;
+    const Nanos span = end - begin;
+    const Nanos credible = 2 * stretch.price + turn_.crowd() * (2 * stretch.price + kHardwareSlice);
+    const bool ran_dry = stretch.ran_dry && turn_.company().busy_siblings == 0;
+    const Nanos used = ran_dry || span > credible || is_visit(stretch.standing)
+                           ? less_strangers(std::min(stretch.advance, span), now)
+                           : scale(claim(begin, end, now), less_visits(span, stretch.price), span);
+    book(stretch.standing, used, stretch.advance);
+  }
 
-  // When another job last stretched one of this process's kernels.
-  Nanos intruded_at() const { return intruded_at_; }
-  Strangers& strangers() { return strangers_; }
+  void pay(Sample& sample, Nanos begin, Nanos end, Nanos now) {
+    const Nanos used = is_visit(sample.standing) ? end - begin : claim(begin, end, now);
+    book(sample.standing, used, std::clamp<Nanos>(sample.advance - sample.charged, 0, used));
+    sample.charged += used;
+  }
+
+  void settle(Sample& sample, Nanos end, Nanos now) {
+    // Beside other processes, the GPU has at least given this one an equal part of its time.
+    const Nanos length = std::max(end - sample.began, kMicrosecond);
+    const int others = std::max(1, turn_.crowd());
+    const Nanos certain = (length - others * kHardwareSlice) / (1 + others);
+    const Nanos known = sample.is_new ? 0 : sample.price;
+    const Nanos likely =
+        known != 0 && length > known + kShortestSlice ? std::max(known, certain) : length;
+    const Nanos own = is_visit(sample.standing) ? likely : less_visits(length, known);
+    const Nanos unused = std::max<Nanos>(0, sample.advance - sample.charged);
+    book(sample.standing, -scale(sample.charged, length - own, length), unused);
+
+    // A price goes by one doubtful run only as far as that is certain, and by several in full.
+    Price& price = prices_[sample.kernel];
+    const bool is_alone =
+        turn_.crowd() == 0 && !turn_.is_contested() && !strangers.are_present(now);
+    price.doubts = !is_alone && own > likely ? price.doubts + 1 : 0;
+    if (sample.stalled && books_.stalls.has_ranks(now)) {
+      // If the wait for the latest pass counted, each such wait would lengthen the next.
+      const Nanos passed_at = books_.stalls.released_at.load(kRelaxed);
+      price.learn(passed_at > 0 && passed_at < end ? std::min(own, end - passed_at) : own);
+      price.mean = price.least;  // How long a rank waited says nothing of the next time.
+    } else if (!sample.slow_call) {
+      price.learn(price.doubts > 0 && price.doubts < kMostDoubts ? likely : own);
+    }
+  }
+
+  void book(Standing standing, Nanos used, Nanos prepaid) {
+    books_.busy_ns.fetch_add(used, kRelaxed);
+    if (standing != Standing::kBorrowing) books_.account.credit.spend(used - prepaid);
+  }
+
+  Strangers strangers;
+  Nanos visits = 0;       // what visitors have used, and has not been taken off any measurement
+  Nanos intruded_at = 0;  // when heavy work of another job's last stretched this process's
 
  private:
-  Nanos claim(Standing standing, Nanos begin, Nanos end);
-  Nanos less_visits(Nanos length, Nanos price);
-  void book(Standing standing, Nanos used, Nanos prepaid);
-  bool is_visit(Standing standing) const;
+  // A sample that is this much longer than its price may have had another process's slice in it.
+  static constexpr Nanos kShortestSlice = 400 * kMicrosecond;
+  static constexpr int kMostDoubts = 4;
+  // Whatever the neighbours claim, the job pays for this fraction of what it measures.
+  static constexpr int kGreatestDiscount = 4;
 
-  Instruments& instruments_;
+  static Nanos scale(Nanos time, Nanos part, Nanos whole) {
+    return whole > 0 ? static_cast<Nanos>(static_cast<double>(time) * double(part) / double(whole))
+                     : 0;
+  }
+
+  bool is_visit(Standing standing) const {
+    return standing == Standing::kVisiting && turn_.is_contested();
+  }
+
+  // What the job has not yet paid for in an interval. If a rival's kernels have outlasted their
+  // turn, the GPU is taken to serve each busy process equally.
+  Nanos claim(Nanos begin, Nanos end, Nanos now) {
+    const Nanos measured = books_.account.timeline.claim(begin, end, now);
+    const int own = 1 + turn_.company().busy_siblings;
+    const Nanos part = less_strangers(measured, now) * own / (own + turn_.company().busy_rivals);
+    if (part < measured) intruded_at = now;
+    return std::max(part, measured / kGreatestDiscount);
+  }
+
+  Nanos less_strangers(Nanos time, Nanos now) {
+    books_.account.measured_ns.fetch_add(time, kRelaxed);
+    return turn_.is_contested() ? time : strangers.own_part(time, now);
+  }
+
+  // Visitors say how much they used but not when, so it is taken off whatever ran over its price.
+  // The margin lets a price that is too high come down.
+  Nanos less_visits(Nanos length, Nanos price) {
+    const Nanos floor = std::max(price - price / 16, length / kGreatestDiscount);
+    const Nanos discount = std::clamp<Nanos>(length - floor, 0, visits);
+    visits -= discount;
+    return length - discount;
+  }
+
   Books books_;
   Prices& prices_;
   const Turn& turn_;
-  Strangers strangers_;
-  Nanos visits_ = 0;  // not yet taken off any measurement
-  Nanos intruded_at_ = 0;
 };
 
 }  // namespace gpuslice::quota::pace

@@ -38,15 +38,6 @@ bool DriverInstruments::enter(CUcontext context) {
   return pushed_ != nullptr;
 }
 
-void DriverInstruments::pop() {
-  if (CUcontext popped = std::exchange(pushed_, nullptr)) REAL(cuCtxPopCurrent_v2)(&popped);
-}
-
-void DriverInstruments::leave() {
-  pop();
-  relaxed_.reset();
-}
-
 Event DriverInstruments::create(CUcontext context) {
   Event event = make<EventRecord>(nullptr, context);
   CUresult result = event != nullptr ? CUDA_ERROR_INVALID_CONTEXT : CUDA_ERROR_OUT_OF_MEMORY;

@@ -1,8 +1,6 @@
 // What pacing asks of the real driver and of NVML.
 #pragma once
 
-#include <optional>
-
 #include "quota/gpu.h"
 #include "quota/pace/meter.h"
 #include "quota/pace/strangers.h"
@@ -31,17 +29,22 @@ class DriverInstruments final : public Instruments {
   bool is_pending(Event event) override;
   std::optional<Nanos> elapsed(Event from, Event to) override;
 
-  // Leaves the thread as it was found. Call it before another thread has a turn.
-  void restore_thread() {
-    if (relaxed_) leave();
-  }
+  // Leaves the thread as it was found. It must end before another thread has a turn.
+  struct Session {
+    DriverInstruments& instruments;
+    ~Session() {
+      instruments.pop();
+      instruments.relaxed_.reset();
+    }
+  };
 
  private:
   template <typename Call>
   CUresult ask(CUcontext context, Call call);
   bool enter(CUcontext context);
-  void pop();
-  void leave();
+  void pop() {
+    if (CUcontext popped = std::exchange(pushed_, nullptr)) REAL(cuCtxPopCurrent_v2)(&popped);
+  }
 
   std::optional<RelaxedCapture> relaxed_;
   CUcontext pushed_ = nullptr;

@@ -1,8 +1,5 @@
 #include "quota/pace/governor.h"
 
-#include <algorithm>
-#include <utility>
-
 namespace gpuslice::quota::pace {
 namespace {
 
@@ -11,7 +8,7 @@ namespace {
 constexpr Nanos kAmpleCredit = Credit::kSavings * 2 / 3;
 constexpr Nanos kSpareCredit = Credit::kSavings / 3;
 constexpr Nanos kSavingWhileWaiting = 250 * kMillisecond;
-constexpr Nanos kSavingAfterIntrusion = kSecond;
+constexpr Nanos kSavingWhenFarBehind = kSecond;
 constexpr Nanos kTimeToCatchUp = 5 * kSecond;
 
 // The longest queue of a light process: about what the GPU runs before it turns to the next.
@@ -25,20 +22,14 @@ constexpr Nanos kLongestTiming = 10 * kMillisecond;
 // An idle holder keeps a rival waiting this long if it came back as soon the last time, since a
 // program that synchronises after every kernel is idle between any two.
 constexpr Nanos kGrace = 500 * kMicrosecond;
-// An idle process stays seated this long, so that its next launch needs no system call.
+// An idle process stays seated this long, so that its neighbours go on allowing for it.
 constexpr Nanos kLinger = 100 * kMillisecond;
 
 constexpr Nanos kFastestTick = 50 * kMicrosecond;
-constexpr Nanos kContestedTick = 2 * kMillisecond;
+constexpr Nanos kSlowestTick = 8 * kMillisecond;
 
-std::uint32_t name_job(Account& account, std::uint64_t seed) {
-  std::uint32_t name = 0;
-  const std::uint32_t drawn = std::max(1U, static_cast<std::uint32_t>(mix(seed, 1)));
-  return account.job.compare_exchange_strong(name, drawn) ? drawn : name;
-}
-
-bool is_borrowing(std::optional<Precedence> precedence) {
-  return precedence && precedence->urgency == Urgency::kBorrowing;
+bool is_borrowing(std::optional<Precedence> place) {
+  return place && place->urgency == Urgency::kBorrowing;
 }
 
 }  // namespace
@@ -46,16 +37,8 @@ bool is_borrowing(std::optional<Precedence> precedence) {
 Governor::Governor(Instruments& instruments, PageStore& store, Books books, std::uint64_t seed)
     : instruments_(instruments),
       books_(books),
-      credit_(books.account.credit),
-      page_(store, name_job(books.account, seed), static_cast<std::uint32_t>(mix(seed, 2))),
-      turn_(page_),
-      meter_(instruments, prices_, seed),
-      cashier_(instruments, books, prices_, turn_),
-      stalls_(books.stalls, meter_) {}
-
-void Governor::set_share(Share share) {
-  share_ = {std::min(share.compute, ledger::kWholeCompute), share.burst};
-}
+      page_(store, books.account.name(mix(seed, 1)), static_cast<std::uint32_t>(mix(seed, 2))),
+      meter_(instruments, prices_, cashier_, seed) {}
 
 Nanos Governor::rest_left(Nanos now) {
   const Nanos own = credit_.rest_left(share_);
@@ -63,121 +46,115 @@ Nanos Governor::rest_left(Nanos now) {
 }
 
 // Brings the credit up to date, and gives the job's claim to the GPU: none if it has to rest.
-//
-// A job that is kept from the GPU saves more than an idle one, or it would lose part of its share
-// to every long turn of a neighbour, and to all that a neighbour queued before it had to take
-// turns.
 std::optional<Precedence> Governor::precedence(Nanos now) {
-  const bool is_kept =
-      held_ != 0 || ((now < heavy_until_ || turn_.is_held()) && turn_.is_contested(now));
-  const bool is_far_behind = is_within(cashier_.intruded_at(), kTimeToCatchUp, now) ||
+  // A job that is kept from the GPU saves more than an idle one, or it would lose part of its share
+  // to every long turn of a neighbour, and to all that one queued before it had to take turns.
+  const bool is_kept = held_ != 0 || (turn_.is_contested() && (is_heavy(now) || turn_.is_held()));
+  const bool is_far_behind = now - cashier_.intruded_at < kTimeToCatchUp ||
                              (held_ != 0 && now - held_since_ > kSavingWhileWaiting / 2);
-  const Nanos saving_time = is_far_behind ? kSavingAfterIntrusion : kSavingWhileWaiting;
+  const Nanos saving_time = is_far_behind ? kSavingWhenFarBehind : kSavingWhileWaiting;
   credit_.earn(now, share_, is_kept ? saving_time : 0);
   if (!stalls_.is_any_reported(now)) credit_.forgive(share_);
   if (rest_left(now) == 0) {
     // While one rank waits for its turn, the others spin.
-    const bool is_urgent = is_waking_ || stalls_.has_ranks(now);
-    const Urgency urgency = is_urgent ? Urgency::kWaking : Urgency::kGuaranteed;
-    return Precedence{urgency, now - share_.time_to_earn(credit_.balance()), job()};
+    const bool is_urgent = is_waking_ || books_.stalls.has_ranks(now);
+    return Precedence{is_urgent ? Urgency::kWaking : Urgency::kGuaranteed,
+                      now - share_.time_to_earn(credit_.balance()), page_.job()};
   }
-  if (share_.may_borrow()) return Precedence{Urgency::kBorrowing, launched_at_, job()};
+  if (share_.may_borrow()) return Precedence{Urgency::kBorrowing, launched_at_, page_.job()};
   return std::nullopt;
+}
+
+Governor::Attempt Governor::attempt(const Request& request, Nanos now) {
+  return {now, precedence(now), meter_.lane_of(request.stream, now),
+          request.kernel != 0 ? prices_[request.kernel] : Price{.runs = 1}};
 }
 
 std::optional<Permit> Governor::admit(const Request& request) {
-  const Nanos now = instruments_.now();
-  const Nanos idle = now - meter_.drains_at();
-  if (idle > 0 && held_ == 0) is_brisk_ = idle < kGrace;
-  pay_for_idling(now);
-  // After a pause the neighbours must be told, and that is not for the quick way to do.
-  const bool wakes = idle > kGrace && held_ == 0 && !turn_.is_held();
-  if (std::optional<Permit> granted = wakes ? std::nullopt : decide(request, now)) return granted;
-  if (wakes) is_waking_ = precedence(now) && credit_.balance() > kAmpleCredit;
-  if (held_++ == 0) held_since_ = now;
+  const Attempt first = attempt(request, instruments_.now());
+  const Nanos idle = held_ == 0 ? first.now - meter_.drains_at() : 0;
+  if (idle > 0) grace_ = idle < kGrace ? kGrace : 0;
+  pay_for_idling(first.now);
+  if (idle > kGrace && !turn_.is_held()) {
+    // After a pause the neighbours must be told, and that is not for the quick way to do.
+    is_waking_ = credit_.balance() > kAmpleCredit;
+  } else if (const std::optional<Permit> granted = decide(first)) {
+    return granted;
+  }
+  if (held_++ == 0) held_since_ = first.now;
   return std::nullopt;
 }
 
-std::optional<Permit> Governor::decide(const Request& request, Nanos now) {
-  const std::optional<Precedence> place = precedence(now);
-  Lane& lane = meter_.lane_of(request.stream, now);
-  const Price& price = request.kernel != 0 ? prices_[request.kernel] : Price{.runs = 1};
-  const Nanos backlog = std::max<Nanos>(0, lane.free_at - now);
+std::optional<Permit> Governor::decide(const Attempt& attempt) {
+  const auto& [now, place, lane, price] = attempt;
+  const Nanos starts = std::max(lane.free_at, now);
   const bool is_long = price.expected() >= kLongKernel;
-  if (is_long || backlog >= kLongestVisit || (held_ != 0 && held_since_ < heavy_until_)) {
-    heavy_until_ = std::max(heavy_until_, now + backlog + price.expected() + kLongestVisit);
-  }
+  if (is_long || starts - now >= kLongestVisit || (held_ != 0 && is_heavy(now)))
+    heavy_until_ = std::max(heavy_until_, starts + price.expected() + kLongestVisit);
   if (!turn_.is_current(now)) return std::nullopt;
 
-  const bool in_turn = place && turn_.admits(*place, backlog, now);
+  const bool in_turn = place && turn_.admits(*place, starts);
   // A process that wakes need not wait for the holder to drain: it only has to make it stop.
   const bool hurries = is_waking_ && !is_long && credit_.balance() > kSpareCredit;
-  const bool visits = place && !is_borrowing(place) && !turn_.bars_visits(now) &&
-                      (hurries || !is_heavy(now) || (!is_long && stalls_.has_ranks(now)));
-  const bool is_timed = timing_left_ > 0 && request.kernel != 0;
-  if (!in_turn && !visits && !is_timed) return std::nullopt;
-  if (request.kernel == 0) {
-    timing_began_ = now - 1;
-    timing_left_ = kLongestTiming;
-    return Permit{};
-  }
-  if ((backlog >= horizon(now) && is_heavy(now) && !hurries) ||
-      lane.new_kernels >= kNewKernelsInFlight || (meter_.is_full() && meter_.drains_at() > now)) {
+  const bool visits = !in_turn && place && !is_borrowing(place) && !turn_.bars_visits() &&
+                      (!is_heavy(now) || hurries || (!is_long && books_.stalls.has_ranks(now)));
+  const bool has_room = (starts - now < horizon(now) || !is_heavy(now) || hurries) &&
+                        lane.new_kernels < kNewKernelsInFlight &&
+                        (!meter_.is_full() || meter_.drains_at() <= now);
+  if (!(in_turn || visits || timing_left_ > 0) || (price.key != 0 && !has_room))
     return std::nullopt;
+  return permit(attempt, visits ? Standing::kVisiting : Standing::kInTurn);
+}
+
+Permit Governor::permit(const Attempt& attempt, Standing standing) {
+  const auto& [now, place, lane, price] = attempt;
+  if (price.key == 0) {
+    timing_began_ = now;
+    timing_left_ = kLongestTiming;
+    return {};
   }
-  if (is_borrowing(place)) return permit(lane, price, Standing::kBorrowing, now);
-  return permit(lane, price, visits && !in_turn ? Standing::kVisiting : Standing::kInTurn, now);
-}
-
-Permit Governor::permit(Lane& lane, const Price& price, Standing standing, Nanos now) {
-  const Nanos advance = meter_.advance_for(lane, price, now);
-  if (standing != Standing::kBorrowing) credit_.spend(advance);
-  if (standing == Standing::kVisiting) visited_ += advance;
+  standing_ = is_borrowing(place) ? Standing::kBorrowing : standing;
+  const auto [advance, sample] = meter_.add(lane, price, standing_, now);
+  if (standing_ != Standing::kBorrowing) credit_.spend(advance);
+  if (standing_ == Standing::kVisiting) visited_ += advance;
   timing_left_ -= price.expected();
-  standing_ = standing;
   launched_at_ = now;
-  return {meter_.add(lane, price, standing, now)};
+  expected_end_ = std::min(meter_.drains_at(), now + kLongestLaunch);
+  return {sample};
 }
 
-// What is queued cannot be taken back, so this is how long a rival may have to wait. Too little,
-// and a late wake-up leaves the GPU idle.
 Nanos Governor::horizon(Nanos now) const {
-  return std::min(turn_.horizon(now), stalls_.has_ranks(now) ? kHorizonOfRanks : kNever);
+  return std::min(turn_.horizon(), books_.stalls.has_ranks(now) ? kHorizonOfRanks : kNever);
 }
 
 std::optional<Permit> Governor::retry(const Request& request, Nanos& retry_at) {
   tick();
-  const Nanos now = instruments_.now();
-  std::optional<Permit> granted = decide(request, now);
-  const std::optional<Precedence> place = precedence(now);
-  Lane& lane = meter_.lane_of(request.stream, now);
-  const Price& price = request.kernel != 0 ? prices_[request.kernel] : Price{.runs = 1};
-  if (!granted &&
-      stalls_.grant_pass(lane, price, -credit_.balance(), !place || is_borrowing(place), now)) {
-    const Standing standing = is_borrowing(place) ? Standing::kBorrowing : Standing::kInTurn;
-    lane.until_sample = 0;
-    granted = request.kernel != 0 ? permit(lane, price, standing, now) : Permit{};
-  }
-  const bool is_kept_out = !place || !turn_.is_held();
+  const Attempt again = attempt(request, instruments_.now());
+  const auto& [now, place, lane, price] = again;
   if (kept_out_at_ >= held_since_)
     books_.note_held(std::max(kept_out_at_, meter_.drains_at()), now);
+  std::optional<Permit> granted = decide(again);
+  const bool is_resting = !place || is_borrowing(place);
+  if (!granted && stalls_.grant_pass(lane, price, -credit_.balance(), is_resting, now)) {
+    lane.until_sample = 0;
+    granted = permit(again, Standing::kInTurn);
+  }
   if (granted) {
     --held_;
     return granted;
   }
 
-  Nanos wait = wait_for_gpu(now);
-  if (is_kept_out) {
-    kept_out_at_ = now;
-    stalls_.note_kept_out(now);
-    if (!place) wait = std::min(wait, rest_left(now));
+  Nanos wait = kNever;
+  if (!place || !turn_.is_held()) {
+    books_.stalls.kept_out_at = kept_out_at_ = now;
+    lane.unmeasured = 0;  // This pause is not the program's own.
+    if (!place) wait = rest_left(now);
   } else if (lane.new_kernels != 0 || meter_.is_full() || lane.overdue > 0) {
-    wait = std::min(wait, (now - launched_at_) / 4);
+    wait = (now - launched_at_) / 4;
   } else if (lane.free_at - now >= horizon(now)) {
-    // Come back when the queue has room for many short kernels.
-    wait = std::min(wait, lane.free_at - now - horizon(now) * 3 / 4);
+    wait = lane.free_at - now - horizon(now) * 3 / 4;  // until there is room for many short kernels
   }
-  retry_at = now + std::max(wait, kFastestTick);
+  retry_at = now + std::max(std::min(wait, wait_for_gpu(now)), kFastestTick);
   return std::nullopt;
 }
 
@@ -190,7 +167,7 @@ void Governor::launched(Sample& sample, Outcome outcome) {
   if (outcome == Outcome::kMeasured) return meter_.commit(sample);
   if (outcome == Outcome::kNotRun) {
     sample.lane->free_at -= sample.price;
-    if (sample.standing != Standing::kBorrowing) credit_.spend(-sample.advance);
+    cashier_.book(sample.standing, 0, sample.advance);
   }
   meter_.cancel(sample);
 }
@@ -206,60 +183,48 @@ void Governor::pay_for_idling(Nanos now) {
 }
 
 void Governor::tick() {
-  const Nanos began = instruments_.now();
   if (!turn_.is_seated() && held_ == 0) return;
+  const Nanos began = instruments_.now();
   precedence(began);  // Earn before spending, or a full purse would lose what was earned meanwhile.
-  meter_.poll(cashier_, turn_.crowd(began));
+  meter_.poll(turn_.crowd());
   stalls_.report(turn_.company().siblings, began);
   const Nanos now = instruments_.now();
-  if (stalls_.is_stalled()) {
-    turn_.give_way();
-    heavy_until_ = std::max(heavy_until_, now + kSlowestTick);
-  }
   pay_for_idling(now);
 
-  const std::optional<Precedence> place = precedence(now);
   const bool is_running = meter_.drains_at() > began;
-  if (is_running && launched_at_ < heavy_until_)
+  if (stalls_.is_stalled() || (is_running && launched_at_ < heavy_until_))
     heavy_until_ = std::max(heavy_until_, now + kLongestVisit);
-  const bool needs_turn =
-      is_heavy(now) || is_borrowing(place) || (held_ != 0 && held_since_ < heavy_until_);
+  const std::optional<Precedence> place = precedence(now);
+  const bool needs_turn = is_heavy(now) || is_borrowing(place);
   const bool wants = wants_turn(needs_turn, now);
-  const Nanos visits = turn_.update(
-      {.precedence = place,
-       .wants_turn = wants,
-       .busy =
-           is_running && needs_turn && (standing_ != Standing::kVisiting || stalls_.is_stalled()),
-       .is_present =
-           held_ != 0 || is_running || meter_.has_samples() ||
-                   now - launched_at_<kLinger, .expected_end = meter_.overdue()> 0
-               ? launched_at_
-               : std::clamp(meter_.drains_at(), launched_at_, launched_at_ + kLongestLaunch),
-       .visited = visited_},
-      now);
-  cashier_.note_visits(visits, is_running && turn_.is_held());
+  const bool is_visit = standing_ == Standing::kVisiting && !stalls_.is_stalled();
+  const Demand demand{
+      .precedence = wants ? place : std::nullopt,
+      .is_present = held_ != 0 || meter_.has_samples() || now < launched_at_ + kLinger,
+      .is_busy = is_running && needs_turn && !is_visit,
+      .expected_end = expected_end_,
+      .visited = visited_};
+  cashier_.visits += turn_.update(demand, now);
+  if (!is_running || !turn_.is_held()) cashier_.visits = 0;
   if (held_ == 0 && (!wants || turn_.is_held())) is_waking_ = false;
 }
 
 bool Governor::wants_turn(bool needs_it, Nanos now) const {
   const Nanos idle = held_ != 0 ? -1 : now - std::max(meter_.drains_at(), launched_at_);
-  if (turn_.is_held() && !turn_.is_contested(now)) return idle < kLinger;
-  if (idle >= (is_brisk_ ? kGrace : 0)) return false;
-  if (turn_.is_held() && (needs_it || !turn_.company().first_rival)) return true;
-  return (needs_it && held_ != 0) ||
-         credit_.balance() > (turn_.is_sought() ? kSpareCredit : kAmpleCredit);
+  if (turn_.is_held() && !turn_.is_contested()) return idle < kLinger;
+  if (idle >= grace_) return false;
+  if (turn_.is_held() ? needs_it || !turn_.company().first_rival : needs_it && held_ != 0)
+    return true;
+  return credit_.balance() > (turn_.is_sought() ? kSpareCredit : kAmpleCredit);
 }
 
-// The GPU idles from the end of the last kernel until somebody notices, so close in on it while a
-// rival is waiting.
 Nanos Governor::wait_for_gpu(Nanos now) const {
-  Nanos wait = kSlowestTick;
-  if (turn_.is_contested(now) && meter_.drains_at() > now - kGrace) wait = 2 * kContestedTick;
-  if (turn_.is_sought() && turn_.company().first_rival && meter_.drains_at() > now - kGrace) {
-    const Nanos left = meter_.drains_at() - now + (is_brisk_ && held_ == 0 ? kGrace : 0);
-    wait =
-        std::clamp(left, std::min(meter_.overdue().value_or(0), now - launched_at_) / 32, kNever);
-    wait = std::min(wait, kContestedTick);
+  const bool is_active = meter_.drains_at() > now - kGrace;
+  Nanos wait = is_active && turn_.is_contested() ? kSlowestTick / 2 : kSlowestTick;
+  if (is_active && turn_.is_sought() && turn_.company().first_rival) {
+    // The GPU idles from the end of the last kernel until somebody notices, so close in on that.
+    const Nanos left = meter_.drains_at() - now + (held_ == 0 ? grace_ : 0);
+    wait = std::min(std::max(left, meter_.slowest().overdue / 32), kSlowestTick / 4);
   }
   // The holder should hear of a visit before its own kernels have ended.
   if (standing_ == Standing::kVisiting) wait = std::min(wait, now - held_since_ + kGrace / 4);
@@ -276,16 +241,6 @@ bool Governor::announce() {
   const bool takes_turns = page_.announce(share_, instruments_.now());
   if (!takes_turns) meter_.note_unpaced();
   return takes_turns;
-}
-
-bool Governor::suspects_strangers() {
-  const Nanos now = instruments_.now();
-  return share_.is_fraction() && !turn_.is_contested(now) &&
-         (cashier_.strangers().are_present(now) || is_within(kept_out_at_, kSecond, now));
-}
-
-void Governor::observe(const Usage& usage) {
-  cashier_.strangers().observe(usage, books_.account.measured_ns, instruments_.now());
 }
 
 void Governor::forget(std::optional<ContextHandle> context) {

@@ -2,14 +2,11 @@
 //
 // A launch needs credit, unless the job may borrow. A *light* process, whose kernels are short and
 // whose queue stays short, needs nothing more: it *visits* during other jobs' turns. A *heavy* one
-// needs the turn, and may queue only so far ahead. stalls.h has the one exception.
+// needs the turn, and may queue only so far ahead. stalls.h has the exception.
 //
 // The governor never sleeps, and knows the world only through Instruments and a PageStore, so tests
 // run it on a virtual clock. Not thread-safe.
 #pragma once
-
-#include <cstdint>
-#include <optional>
 
 #include "quota/pace/cashier.h"
 #include "quota/pace/stalls.h"
@@ -26,21 +23,17 @@ struct Permit {
   Sample* sample;
 };
 
-enum class Outcome {
-  kMeasured,
-  kUnmeasured,  // it ran, but the driver refused one of its events; its price stands
-  kNotRun,
-};
+// An unmeasured launch ran, but the driver refused one of its events, so its price stands.
+enum class Outcome { kMeasured, kUnmeasured, kNotRun };
 
 class Governor {
  public:
-  // How long a process that is not idle may go without a tick.
-  static constexpr Nanos kSlowestTick = 8 * kMillisecond;
-
   // `seed` must differ between processes.
   Governor(Instruments& instruments, PageStore& store, Books books, std::uint64_t seed);
 
-  void set_share(Share share);
+  void set_share(Share share) {
+    share_ = {std::min(share.compute, ledger::kWholeCompute), share.burst};
+  }
 
   // The quick way in: no system call and no query. After a refusal the launch is held: call `retry`
   // until that succeeds. It sets `retry_at`, and a ring of the bell is reason to come back sooner.
@@ -57,23 +50,39 @@ class Governor {
   Nanos next_tick() const;
 
   // Whether NVML's view would help: the job is being held back, and no rival explains why.
-  bool suspects_strangers();
-  void observe(const Usage& usage);
+  bool suspects_strangers(Nanos now) const {
+    return share_.is_fraction() && !turn_.is_contested() &&
+           (cashier_.strangers.are_present(now) || now - kept_out_at_ < kSecond);
+  }
+  void observe(const Usage& usage, Nanos now) {
+    cashier_.strangers.observe(usage, books_.account.measured_ns, now);
+  }
 
   // As TurnPage's and Meter's.
   bool announce();
-  std::uint32_t bell() const { return page_.bell(); }
-  std::uint32_t job() const { return page_.job(); }
+  const TurnPage& page() const { return page_; }
   void forget(std::optional<ContextHandle> context);
   // For a process that is ending.
   void leave();
 
  private:
-  std::optional<Permit> decide(const Request& request, Nanos now);
-  Permit permit(Lane& lane, const Price& price, Standing standing, Nanos now);
+  // One look at a request.
+  struct Attempt {
+    Nanos now;
+    std::optional<Precedence> place;
+    Lane& lane;
+    Price price;  // its key is 0 if nothing is launched
+  };
+
+  Attempt attempt(const Request& request, Nanos now);
+  std::optional<Permit> decide(const Attempt& attempt);
+  Permit permit(const Attempt& attempt, Standing standing);
   std::optional<Precedence> precedence(Nanos now);
   Nanos rest_left(Nanos now);
-  bool is_heavy(Nanos now) const { return now < heavy_until_ || turn_.bars_visits(now); }
+  // A launch that is held does not make its process light by waiting.
+  bool is_heavy(Nanos now) const {
+    return (held_ != 0 ? held_since_ : now) < heavy_until_ || turn_.bars_visits();
+  }
   bool wants_turn(bool needs_it, Nanos now) const;
   Nanos horizon(Nanos now) const;
   void pay_for_idling(Nanos now);
@@ -81,26 +90,27 @@ class Governor {
 
   Instruments& instruments_;
   Books books_;
-  Credit& credit_;
+  Credit& credit_ = books_.account.credit;
   TurnPage page_;
-  Turn turn_;
+  Turn turn_{page_};
   Prices prices_;
+  Cashier cashier_{books_, prices_, turn_};
   Meter meter_;
-  Cashier cashier_;
-  Stalls stalls_;
+  Stalls stalls_{books_.stalls, meter_};
   Share share_{};
   int held_ = 0;
   Nanos held_since_ = 0;
+  Nanos kept_out_at_ = 0;  // when a launch last waited for credit or the turn
   Nanos heavy_until_ = 0;
   Nanos launched_at_ = 0;
+  Nanos expected_end_ = 0;                 // of all its work, as forecast at the latest launch
   Standing standing_ = Standing::kInTurn;  // of the latest launch
   Nanos visited_ = 0;                      // the price of all its visits
   bool is_waking_ = false;                 // back from being idle, with credit to spare
-  bool is_brisk_ = true;                   // its last pause was shorter than kGrace
+  Nanos grace_ = 0;                        // how long it may be idle and keep a rival waiting
   Nanos idling_paid_to_ = 0;
   Nanos timing_began_ = kNever;
   Nanos timing_left_ = 0;
-  Nanos kept_out_at_ = 0;
 };
 
 }  // namespace gpuslice::quota::pace

@@ -1,8 +1,6 @@
 #include "quota/pace/meter.h"
 
-#include <algorithm>
-#include <span>
-#include <utility>
+#include "quota/pace/cashier.h"
 
 namespace gpuslice::quota::pace {
 namespace {
@@ -19,8 +17,8 @@ constexpr Nanos kDriftDivisor = 2000;
 
 }  // namespace
 
-Meter::Meter(Instruments& instruments, Prices& prices, std::uint64_t seed)
-    : instruments_(instruments), prices_(prices), random_(seed) {
+Meter::Meter(Instruments& instruments, Prices& prices, Cashier& cashier, std::uint64_t seed)
+    : instruments_(instruments), prices_(prices), cashier_(cashier), random_(seed) {
   for (int i = 0; i < kCapacity; ++i) order_[i] = &samples_[i];
 }
 
@@ -49,32 +47,30 @@ Lane& Meter::lane_of(Stream stream, Nanos now) {
   return (found != lanes.end() ? *found : lanes_[lane_count_++]) = {.stream = stream};
 }
 
-Nanos Meter::advance_for(const Lane& lane, const Price& price, Nanos now) const {
-  const Nanos ends = std::max(lane.free_at, now) + price.expected();
-  return std::clamp<Nanos>(ends - drains_at_, 0, price.expected());
-}
-
-Sample* Meter::add(Lane& lane, const Price& price, Standing standing, Nanos now) {
+std::pair<Nanos, Sample*> Meter::add(Lane& lane, const Price& price, Standing standing, Nanos now) {
   const Nanos cost = price.expected();
-  const Nanos advance = advance_for(lane, price, now);
   const bool found_dry = lane.free_at <= now;
   if (lane.stretch.price == 0) lane.stretch.began = now;
   lane.stretch.ran_dry |= found_dry;
   // The host's time counts too, so a stream that is seldom used, as for collectives, is all
   // samples.
   lane.until_sample -= std::max(cost, now - lane.launched_at);
+  if (lane.unmeasured != 0 && now - lane.free_at > kLongestStart)
+    prices_[lane.unmeasured].suspect();
   lane.launched_at = now;
   lane.total += cost;
   lane.free_at = std::max(lane.free_at, now) + cost;
+  const Nanos advance = std::clamp<Nanos>(lane.free_at - std::max(drains_at_, now), 0, cost);
   drains_at_ = std::max(drains_at_, lane.free_at);
 
   const bool is_due = lane.until_sample <= 0 || price.needs_sample();
   Sample* sample = is_due ? equip(lane.stream.context) : nullptr;
+  lane.unmeasured = sample == nullptr ? price.key : 0;
   if (sample == nullptr) {
     lane.stretch.standing = standing;
     lane.stretch.price += cost;
     lane.stretch.advance += advance;
-    return nullptr;
+    return {advance, nullptr};
   }
   // At random, so as not to fall into step with the program's loop.
   lane.until_sample = kSampleEvery / 2 + static_cast<Nanos>(mix(++random_, 0) % kSampleEvery);
@@ -91,12 +87,11 @@ Sample* Meter::add(Lane& lane, const Price& price, Standing standing, Nanos now)
              .opened_at = now,
              .not_before = now,
              .is_new = price.runs == 0,
-             .found_dry = found_dry,
-             .follows_unpaced = has_unpaced_};
+             .found_dry = found_dry};
   ++in_flight_;
   ++lane.samples;
   if (sample->is_new) ++lane.new_kernels;
-  return sample;
+  return {advance, sample};
 }
 
 // Makes the first spare sample one that has events of this context.
@@ -147,43 +142,43 @@ void Meter::forget(std::optional<ContextHandle> context) {
   }
 }
 
-void Meter::poll(Payer& payer, int crowd) {
+void Meter::poll(int crowd) {
   const std::span lanes = std::span(lanes_).first(lane_count_);
   for (Lane& lane : lanes) lane.slowest = lane.overdue = 0;
   drains_at_ = 0;
-  overdue_.reset();
+  slowest_ = {};
   retire_if([&](Sample& sample) {
     if (sample.lane->slowest != 0) return false;
     const Nanos now = instruments_.now();
     const bool is_over = sample.is_committed && !instruments_.is_pending(sample.end);
-    is_over ? finish(sample, payer) : watch(sample, payer, crowd, now);
+    is_over ? finish(sample) : watch(sample, crowd, now);
     return is_over;
   });
+  const Nanos polled_at = instruments_.now();
   for (Lane& lane : lanes) {
     if (lane.samples != 0) continue;
     drains_at_ = std::max(drains_at_, lane.free_at);
     // No sample follows the last launches before a pause, so the forecast must do for them.
-    if (lane.free_at > instruments_.now()) continue;
-    const Nanos began = std::max(lane.stretch.began, lane.finished_at);
-    payer.pay_stretch(std::exchange(lane.stretch, {}), std::min(began, lane.free_at), lane.free_at);
+    if (lane.free_at > polled_at) continue;
+    const Nanos began = std::min(std::max(lane.stretch.began, lane.finished_at), lane.free_at);
+    cashier_.pay_stretch(std::exchange(lane.stretch, {}), began, lane.free_at, polled_at);
   }
 }
 
 // Follows a lane's first sample, which had not ended at `now`.
-void Meter::watch(Sample& sample, Payer& payer, int crowd, Nanos now) {
+void Meter::watch(Sample& sample, int crowd, Nanos now) {
   Lane& lane = *sample.lane;
   if (sample.first_since == 0) sample.first_since = std::max(sample.opened_at, lane.finished_at);
   if (sample.began == 0 && sample.is_committed) {
     if (instruments_.is_pending(sample.start)) {
       sample.not_before = now;
     } else {
-      begin(sample, payer, start_time(sample, instruments_.now()));
+      begin(sample, start_time(sample, instruments_.now()));
     }
   }
   const bool is_running = sample.began != 0;
-  if (is_running) sample.running_at = now;
   if (is_running && sample.reported_to < now) {
-    payer.pay(sample, std::exchange(sample.reported_to, now), now);
+    cashier_.pay(sample, std::exchange(sample.reported_to, now), now, now);
   }
 
   const Price& price = prices_[sample.kernel];
@@ -195,41 +190,40 @@ void Meter::watch(Sample& sample, Payer& payer, int crowd, Nanos now) {
   const Nanos ends = std::max((is_running ? sample.began : now) + sample.price, now + kSlowCall);
   const Nanos forecast = ends + lane.total - sample.lane_total;
   lane.free_at = is_running ? forecast : std::max(lane.free_at, forecast);
-  if (is_running && lane.overdue > overdue_) {
-    overdue_ = lane.overdue;
-    usual_ = usual;
-  }
-  if (is_running || sample.follows_unpaced || now - sample.first_since < kLongestStart) {
+  if (is_running && lane.overdue > slowest_.overdue) slowest_ = {lane.overdue, usual};
+  if (is_running || has_unpaced_ || now - sample.first_since < kLongestStart) {
     drains_at_ = std::max(drains_at_, lane.free_at);
   }
 }
 
 // The first event happened at `start`. On an idle stream the kernel began later, when its call had
 // been made, and for a kernel of a few microseconds that is much of what the events measure.
-void Meter::begin(Sample& sample, Payer& payer, Nanos start) {
+void Meter::begin(Sample& sample, Nanos start) {
   const Nanos stretch_began = std::max(sample.stretch.began, sample.lane->finished_at);
-  payer.pay_stretch(sample.stretch, std::min(stretch_began, start), start);
+  cashier_.pay_stretch(sample.stretch, std::min(stretch_began, start), start, instruments_.now());
   const Nanos call = sample.launched_at - sample.started_call;
   const bool was_idle = sample.found_dry && start - sample.opened_at < kPromptStart;
   sample.began = start + (was_idle && call < kPromptStart ? call : 0);
   sample.reported_to = std::max(sample.began, sample.slow_call ? sample.closed_at : 0);
 }
 
-void Meter::finish(Sample& sample, Payer& payer) {
+void Meter::finish(Sample& sample) {
   const std::optional<Nanos> elapsed = instruments_.elapsed(sample.start, sample.end);
   if (!elapsed || *elapsed < 0) return;  // The prices stand.
-  sample.not_before = std::max(sample.not_before, sample.running_at - *elapsed);
-  const Nanos start = start_time(sample, instruments_.now() - *elapsed);
+  const Nanos now = instruments_.now();
+  if (sample.began != 0)
+    sample.not_before = std::max(sample.not_before, sample.reported_to - *elapsed);
+  const Nanos start = start_time(sample, now - *elapsed);
   const Nanos end = start + *elapsed;
   const bool was_seen_running = sample.began != 0;
-  if (!was_seen_running) begin(sample, payer, start);
+  if (!was_seen_running) begin(sample, start);
   if (sample.slow_call && !was_seen_running) {
     // The kernel ran at some moment of the calls; suppose that it took its usual time.
     sample.reported_to = std::max(start, std::min(sample.closed_at, end - sample.price));
   }
-  payer.pay(sample, std::min(sample.reported_to, end), end);
+  cashier_.pay(sample, std::min(sample.reported_to, end), end, now);
   sample.slow_call &= start < sample.closed_at;
-  payer.settle(sample, std::max(end - sample.began, kMicrosecond), end);
+  cashier_.settle(sample, end, now);
 
   Lane& lane = *sample.lane;
   const Nanos behind = lane.total - sample.lane_total;
@@ -261,10 +255,6 @@ Meter::Anchor& Meter::anchor_of(ContextHandle context) {
   Anchor& oldest = anchors_[anchors_made_++ % anchors_.size()];
   if (oldest.event != nullptr) instruments_.destroy(oldest.event);
   return oldest = {.context = context};
-}
-
-void Meter::mark_stalled() {
-  for (Sample* sample : std::span(order_).first(in_flight_)) sample->stalled = true;
 }
 
 }  // namespace gpuslice::quota::pace

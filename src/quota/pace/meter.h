@@ -5,13 +5,7 @@
 // so that streams and processes can be compared. Not thread-safe. Nothing here waits for the GPU.
 #pragma once
 
-#include <array>
-#include <cstddef>
-#include <cstdint>
-#include <optional>
-
 #include "quota/pace/prices.h"
-#include "quota/pace/units.h"
 
 struct CUctx_st;
 
@@ -56,8 +50,9 @@ struct Lane {
   Stream stream;
   Nanos free_at;  // the forecast of when all that is queued will have run
   Nanos launched_at;
-  Nanos finished_at;  // its latest sample
-  Nanos total;        // the price of all its launches
+  KernelKey unmeasured;  // its latest launch, unless that was a sample
+  Nanos finished_at;     // its latest sample
+  Nanos total;           // the price of all its launches
   Nanos until_sample;
   Stretch stretch;
   int samples;        // in flight
@@ -74,6 +69,7 @@ struct Sample {
   Nanos started_call;
   Nanos launched_at;
   Nanos closed_at;
+  bool is_committed;  // they are the meter's from then on
 
   ContextHandle context;
   Lane* lane;
@@ -87,41 +83,27 @@ struct Sample {
   Nanos not_before;   // it is known not to have started before this
   Nanos first_since;  // 0 until it is seen to be first in its lane
   Nanos began;        // 0 until it is seen to have started
-  Nanos running_at;   // it is known not to have ended before this
   Nanos reported_to;
-  Nanos charged;  // for the Payer's use
-  bool is_committed;
+  Nanos charged;  // for the Cashier's use
   bool is_new;
-  bool found_dry;        // by the forecast, nothing was queued before it
-  bool slow_call;        // its events also span a long call, such as one that loaded the kernel
-  bool stalled;          // it was in flight when a kernel was overdue
-  bool follows_unpaced;  // it may be queued behind launches that the meter never saw
+  bool found_dry;  // by the forecast, nothing was queued before it
+  bool slow_call;  // its events also span a long call, such as one that loaded the kernel
+  bool stalled;    // it was in flight when a kernel was overdue
 };
 
-// Hears of a sample in this order: its stretch, its own time in pieces while it runs, and its end.
-class Payer {
- public:
-  virtual void pay_stretch(const Stretch& stretch, Nanos begin, Nanos end) = 0;
-  virtual void pay(Sample& sample, Nanos begin, Nanos end) = 0;
-  virtual void settle(Sample& sample, Nanos length, Nanos end) = 0;
-
- protected:
-  ~Payer() = default;
-};
+class Cashier;
 
 class Meter {
  public:
   static constexpr int kCapacity = 256;
 
-  Meter(Instruments& instruments, Prices& prices, std::uint64_t seed);
+  Meter(Instruments& instruments, Prices& prices, Cashier& cashier, std::uint64_t seed);
 
   // Valid until the next call, or for as long as it has a sample in flight.
   Lane& lane_of(Stream stream, Nanos now);
-  // How much longer a launch would keep the GPU busy, by the forecast.
-  Nanos advance_for(const Lane& lane, const Price& price, Nanos now) const;
-  // Notes a launch. Gives an open sample if it is to be one, unless the meter is full or the driver
-  // has no events to give.
-  Sample* add(Lane& lane, const Price& price, Standing standing, Nanos now);
+  // Notes a launch, and forecasts how much longer it keeps the GPU busy. Also gives an open sample
+  // if it is to be one, unless the meter is full or the driver has no events to give.
+  std::pair<Nanos, Sample*> add(Lane& lane, const Price& price, Standing standing, Nanos now);
   // Ends an open sample: `commit` if the launch and both of its events were accepted.
   void commit(Sample& sample);
   void cancel(Sample& sample);
@@ -129,20 +111,24 @@ class Meter {
   // Launches are going straight to the driver, and later ones may queue behind them.
   void note_unpaced() { has_unpaced_ = true; }
   // `crowd` other processes may be stretching this one's kernels.
-  void poll(Payer& payer, int crowd);
+  void poll(int crowd);
   // Gives up the events and samples of a context, or of all. Call it while they still exist.
   void forget(std::optional<ContextHandle> context);
 
   // When the GPU will have nothing more to do for this process, or when it last had. A stream that
   // is blocked, as behind a host function, does not count.
   Nanos drains_at() const { return drains_at_; }
-  // How overdue the slowest running sample is, if any is running.
-  std::optional<Nanos> overdue() const { return overdue_; }
-  Nanos usual_time_of_slowest() const { return usual_; }
+  // The running sample that is furthest overdue; zeros if none is.
+  struct Slowest {
+    Nanos overdue, usual;
+  };
+  Slowest slowest() const { return slowest_; }
   bool has_samples() const { return in_flight_ != 0; }
   bool is_full() const { return in_flight_ == kCapacity; }
   // Marks what is now in flight, and says whether any marked sample still is.
-  void mark_stalled();
+  void mark_stalled() {
+    for (Sample* sample : std::span(order_).first(in_flight_)) sample->stalled = true;
+  }
   bool has_stalled() const { return in_flight_ != 0 && order_.front()->stalled; }
 
  private:
@@ -155,9 +141,9 @@ class Meter {
 
   Sample* equip(ContextHandle context);
   void strip(Sample& sample);
-  void watch(Sample& sample, Payer& payer, int crowd, Nanos now);
-  void begin(Sample& sample, Payer& payer, Nanos start);
-  void finish(Sample& sample, Payer& payer);
+  void watch(Sample& sample, int crowd, Nanos now);
+  void begin(Sample& sample, Nanos start);
+  void finish(Sample& sample);
   Nanos start_time(const Sample& sample, Nanos latest);
   Anchor& anchor_of(ContextHandle context);
   template <typename Predicate>
@@ -165,6 +151,7 @@ class Meter {
 
   Instruments& instruments_;
   Prices& prices_;
+  Cashier& cashier_;
   std::array<Lane, kCapacity + 1> lanes_{};
   std::size_t lane_count_ = 0;
   std::array<Sample, kCapacity> samples_{};
@@ -174,8 +161,7 @@ class Meter {
   std::array<Anchor, 8> anchors_{};
   std::size_t anchors_made_ = 0;
   Nanos drains_at_ = 0;
-  std::optional<Nanos> overdue_;
-  Nanos usual_ = 0;
+  Slowest slowest_{};
   bool has_unpaced_ = false;  // until a sample has finished
   std::uint64_t random_;
 };

@@ -7,10 +7,9 @@
 #include <unistd.h>
 
 #include <bit>
-#include <csignal>
 #include <cstring>
 
-#include "quota/log.h"
+#include "ledger/pulse.h"
 #include "quota/pace/gpu_pacer.h"
 
 namespace gpuslice::quota::pace {
@@ -92,27 +91,17 @@ Watcher* Watcher::obtain(Process& process) {
 }
 
 void Watcher::start() {
-  // The program's signals must not be delivered to a thread that it does not know of.
-  sigset_t all;
-  sigset_t before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
   life_ = kRunning;
-  pthread_t thread{};
   const auto body = [](void* self) -> void* {
     static_cast<Watcher*>(self)->run();
     return nullptr;
   };
-  const int error = pthread_create(&thread, nullptr, body, this);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (error != 0) {
+  if (const int error = ledger::start_thread(body, this)) {
     life_ = kStopped;
     log(Level::kWarning,
         "cannot start a thread: %s; the compute limit holds, but the GPU is handed on slowly",
         std::strerror(error));
-    return;
   }
-  pthread_detach(thread);
 }
 
 // Exit handlers run newest first. The driver, the runtime and NVML may add theirs until there is a
@@ -138,8 +127,8 @@ void Watcher::run() {
       announce_at = now + TurnPage::kAnnounceEvery;
       for (GpuPacer& pacer : pacers()) {
         pacer.announce();
-        pacer.look_for_strangers();
-        pacer.warn_if_starving();
+        pacer.look_for_strangers(now);
+        pacer.warn_if_starving(now);
       }
       if (is_engaged()) launch_gate.unpaced = UINT64_MAX;
     }
@@ -157,7 +146,7 @@ void Watcher::run() {
       sleep_on(&pokes_, pokes, announce_at);
     }
   }
-  for (GpuPacer& pacer : pacers()) pacer.leave();
+  for (GpuPacer& pacer : pacers()) pacer.locked(&Governor::leave);
   life_ = kStopped;
   wake_all(&life_);
 }
@@ -220,7 +209,7 @@ PacedLaunch::PacedLaunch(Process& process, const Work& work) : stream_(work.stre
   if (sample_ == nullptr) return;
   // Another thread may have begun a capture during a wait.
   if (!is_running_work(stream_)) {
-    pacer_->launched(*std::exchange(sample_, nullptr), Outcome::kNotRun);
+    pacer_->locked(&Governor::launched, *std::exchange(sample_, nullptr), Outcome::kNotRun);
     return;
   }
   recorded_ = REAL(cuEventRecord)(sample_->start->handle, stream_);
@@ -231,14 +220,15 @@ void PacedLaunch::finish(CUresult result) {
   if (sample_ == nullptr && !needs_watcher_) return;
   const KeepErrno keep;
   if (sample_ != nullptr && result != CUDA_SUCCESS) {
-    pacer_->launched(*sample_, Outcome::kNotRun);
+    pacer_->locked(&Governor::launched, *sample_, Outcome::kNotRun);
   } else if (sample_ != nullptr) {
     sample_->launched_at = monotonic_now();
     if (recorded_ == CUDA_SUCCESS) recorded_ = REAL(cuEventRecord)(sample_->end->handle, stream_);
     sample_->closed_at = monotonic_now();
     const bool is_measured = recorded_ == CUDA_SUCCESS;
     if (!is_measured) warn_unmeasured("record", recorded_);
-    pacer_->launched(*sample_, is_measured ? Outcome::kMeasured : Outcome::kUnmeasured);
+    pacer_->locked(&Governor::launched, *sample_,
+                   is_measured ? Outcome::kMeasured : Outcome::kUnmeasured);
   }
   if (needs_watcher_) Watcher::running()->poke();
 }
@@ -248,14 +238,15 @@ void timed_event_ahead(Process& process, CUstream stream) {
   Request request{};
   bool needs_watcher = false;
   GpuPacer* pacer = pacer_of(process, stream, request.stream);
-  if (pacer != nullptr && pacer->begins_timing()) pacer->admit(request, needs_watcher);
+  if (pacer != nullptr && pacer->locked(&Governor::begins_timing))
+    pacer->admit(request, needs_watcher);
   if (needs_watcher) Watcher::running()->poke();
 }
 
 void context_ending(CUcontext context) {
   const KeepErrno keep;
   if (const Watcher* watcher = Watcher::running()) {
-    for (GpuPacer& pacer : watcher->pacers()) pacer.forget(context);
+    for (GpuPacer& pacer : watcher->pacers()) pacer.locked(&Governor::forget, context);
   }
 }
 
@@ -263,7 +254,7 @@ void context_ending(CUcontext context) {
 void primary_context_ending(const Gpu& gpu) {
   const KeepErrno keep;
   if (const Watcher* watcher = Watcher::running()) {
-    watcher->pacers()[gpu.device()].forget(std::nullopt);
+    watcher->pacers()[gpu.device()].locked(&Governor::forget, std::nullopt);
   }
 }
 

@@ -3,8 +3,6 @@
 
 #include <sys/types.h>
 
-#include <cstdint>
-
 #include "ledger/terms.h"
 #include "quota/pace/turn_page.h"
 

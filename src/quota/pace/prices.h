@@ -1,11 +1,6 @@
 // How long this process's kernels have been taking. Most launches are charged these figures.
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <cstddef>
-#include <cstdint>
-
 #include "quota/pace/units.h"
 
 namespace gpuslice::quota::pace {
@@ -21,15 +16,20 @@ struct Price {
   Nanos mean;
   // Near the shortest run. A kernel that waits for another rank takes this long when it need not.
   Nanos least;
-  int runs;            // that have been measured, up to 2
-  int erratic_for;     // this many more runs, since one was long
-  int doubts;          // how many runs in a row may have been stretched by another process
+  int runs;         // that have been measured, up to 2
+  int erratic_for;  // this many more runs, since one was long
+  int doubts;       // how many runs in a row may have been stretched by another process
+  bool was_suspected;
   bool call_was_slow;  // the launching call itself, the last time
 
   // A kernel that has never been measured is taken to be long.
   Nanos expected() const { return runs == 0 ? kLongKernel : mean; }
   bool needs_sample() const { return runs < 2 || erratic_for != 0; }
 
+  // The program paused after a run that was not measured. It may have been waiting for that run.
+  void suspect() {
+    if (!std::exchange(was_suspected, true)) erratic_for = std::max(erratic_for, 2000);
+  }
   void learn(Nanos time) {
     erratic_for = time >= kLongKernel ? 10'000 : std::max(0, erratic_for - 1);
     least = runs == 0 ? time : std::min(time, least + least / 64 + 1);
@@ -37,11 +37,6 @@ struct Price {
     // Too long a queue is a worse mistake than too short a one.
     if (time >= kLongKernel && time > 2 * mean) mean = time;
     runs = std::min(runs + 1, 2);
-  }
-  // The run was a wait for another rank, which says nothing of how long the next will be.
-  void learn_wait(Nanos time) {
-    learn(time);
-    mean = least;
   }
 };
 

@@ -3,9 +3,6 @@
 // a stranger is among them, and never for more than that stranger could explain.
 #pragma once
 
-#include <algorithm>
-#include <cstdint>
-
 #include "quota/pace/units.h"
 
 namespace gpuslice::quota::pace {

@@ -1,8 +1,6 @@
 #include "quota/pace/turn_page.h"
 
-#include <algorithm>
 #include <bit>
-#include <utility>
 
 namespace gpuslice::quota::pace {
 namespace {

@@ -10,13 +10,6 @@
 // - Exclusion is best effort. Two jobs that both take the turn are only measured less exactly.
 #pragma once
 
-#include <array>
-#include <compare>
-#include <cstddef>
-#include <cstdint>
-#include <optional>
-#include <span>
-
 #include "ledger/terms.h"
 #include "quota/pace/units.h"
 

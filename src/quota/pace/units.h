@@ -1,7 +1,13 @@
 // The quantities that pacing deals in.
 #pragma once
 
+#include <algorithm>
+#include <array>
+#include <atomic>
 #include <cstdint>
+#include <optional>
+#include <span>
+#include <utility>
 
 #include "ledger/terms.h"
 
@@ -14,6 +20,7 @@ inline constexpr Nanos kMicrosecond = 1'000;
 inline constexpr Nanos kMillisecond = 1'000'000;
 inline constexpr Nanos kSecond = 1'000'000'000;
 inline constexpr Nanos kNever = INT64_MAX;
+inline constexpr auto kRelaxed = std::memory_order_relaxed;
 
 // How long the GPU may serve one process before it turns to the next. A generous figure.
 inline constexpr Nanos kHardwareSlice = 3 * kMillisecond;
