@@ -20,8 +20,10 @@ constexpr Nanos kLongestLaunch = 800 * kMillisecond;
 constexpr Nanos kLongestTiming = 10 * kMillisecond;
 
 // An idle holder keeps a rival waiting this long if it came back as soon the last time, since a
-// program that synchronises after every kernel is idle between any two.
+// program that synchronises after every kernel is idle between any two. Otherwise it makes way as
+// much before its last short kernel ends as a rival takes to wake.
 constexpr Nanos kGrace = 500 * kMicrosecond;
+constexpr Nanos kHandOver = 150 * kMicrosecond;
 // An idle process stays seated this long, so that its neighbours go on allowing for it.
 constexpr Nanos kLinger = 100 * kMillisecond;
 
@@ -73,7 +75,7 @@ Governor::Attempt Governor::attempt(const Request& request, Nanos now) {
 std::optional<Permit> Governor::admit(const Request& request) {
   const Attempt first = attempt(request, instruments_.now());
   const Nanos idle = held_ == 0 ? first.now - meter_.drains_at() : 0;
-  if (idle > 0) grace_ = idle < kGrace ? kGrace : 0;
+  if (idle > 0) grace_ = idle < kGrace ? kGrace : -kHandOver;
   pay_for_idling(first.now);
   if (idle > kGrace && !turn_.is_held()) {
     // After a pause the neighbours must be told, and that is not for the quick way to do.
@@ -201,6 +203,7 @@ void Governor::tick() {
   const Demand demand{
       .precedence = wants ? place : std::nullopt,
       .is_present = held_ != 0 || meter_.has_samples() || now < launched_at_ + kLinger,
+      .is_light = !needs_turn,
       .is_busy = is_running && needs_turn && !is_visit,
       .expected_end = expected_end_,
       .visited = visited_};
@@ -210,11 +213,12 @@ void Governor::tick() {
 }
 
 bool Governor::wants_turn(bool needs_it, Nanos now) const {
-  const Nanos idle = held_ != 0 ? -1 : now - std::max(meter_.drains_at(), launched_at_);
+  const Nanos idle = held_ != 0 ? -kSecond : now - std::max(meter_.drains_at(), launched_at_);
   if (turn_.is_held() && !turn_.is_contested()) return idle < kLinger;
   if (idle >= grace_) return false;
   if (turn_.is_held() ? needs_it || !turn_.company().first_rival : needs_it && held_ != 0)
     return true;
+  if (turn_.company().holder_is_light && !needs_it) return false;  // It would only stay, to visit.
   return credit_.balance() > (turn_.is_sought() ? kSpareCredit : kAmpleCredit);
 }
 

@@ -120,6 +120,7 @@ void Watcher::stop_at_exit() {
 
 void Watcher::run() {
   prctl(PR_SET_NAME, "gpuslice-pacer");
+  prctl(PR_SET_TIMERSLACK, kMicrosecond);  // The GPU may idle for as long as a wake-up is late.
   for (Nanos announce_at = 0;;) {
     const std::uint32_t pokes = pokes_;
     if (life_ != kRunning) break;

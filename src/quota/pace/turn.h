@@ -13,9 +13,10 @@ namespace gpuslice::quota::pace {
 struct Demand {
   std::optional<Precedence> precedence;  // none unless it wants the turn, or to keep it
   bool is_present;                       // it has launched of late
-  bool is_busy;                          // heavy work is running, or is about to
-  Nanos expected_end;                    // of that work
-  Nanos visited;                         // the price of all that it has launched as a visitor
+  bool is_light;
+  bool is_busy;        // heavy work is running, or is about to
+  Nanos expected_end;  // of that work
+  Nanos visited;       // the price of all that it has launched as a visitor
 };
 
 class Turn {
@@ -82,7 +83,7 @@ class Turn {
   // How much work may be queued on a stream. That cannot be taken back, so it is how long a rival
   // may have to wait; too little, and a late wake-up leaves the GPU idle.
   Nanos horizon() const {
-    if (looked_at_ - waker_seen_at_ < kRivalMemory) return 600 * kMicrosecond;
+    if (looked_at_ - waker_seen_at_ < kRivalMemory) return 550 * kMicrosecond;
     return (is_contested() ? 10 : 50) * kMillisecond;
   }
 
@@ -132,7 +133,7 @@ class Turn {
     Seat seat{.turn_began = began_.value_or(demand.visited)};
     if (demand.is_busy) seat.flags |= Seat::kBusy;
     if (began_) {
-      seat.flags |= Seat::kHolding;
+      seat.flags |= Seat::kHolding | (demand.is_light ? Seat::kLight : 0);
       seat.expected_end = std::max(*began_, demand.expected_end);
     } else if (waiting_) {
       seat.flags |= Seat::kWaiting;

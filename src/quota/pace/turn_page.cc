@@ -46,6 +46,7 @@ Company TurnPage::look(Nanos now) {
     if (seat.job != job_) {
       ++company.rivals;
       company.busy_rivals += busy;
+      company.holder_is_light |= (seat.flags & Seat::kLight) != 0;
       company.has_elder |= (seat.flags & Seat::kKnowsVisits) == 0;
       if (!holding) {
         const Visitor seen{seat.process, std::max<Nanos>(seat.turn_began, 0)};

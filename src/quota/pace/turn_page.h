@@ -39,7 +39,13 @@ struct Precedence {
 // One process that has launched of late, or is about to.
 struct Seat {
   // A process from a release that had no visits lacks kKnowsVisits, and is an *elder*.
-  enum Flag : std::uint16_t { kWaiting = 1, kHolding = 2, kBusy = 4, kKnowsVisits = 8 };
+  enum Flag : std::uint16_t {
+    kWaiting = 1,
+    kHolding = 2,
+    kBusy = 4,
+    kKnowsVisits = 8,
+    kLight = 16
+  };
 
   std::uint32_t job;
   std::uint32_t process;
@@ -87,11 +93,9 @@ struct Company {
   std::optional<std::uint32_t> holding_rival;
   std::optional<Precedence> first_rival;  // of those that wait
   std::optional<Nanos> sibling_turn_began;
-  int rivals;
-  int siblings;
-  int busy_rivals;
-  int busy_siblings;
-  bool has_elder;
+  int rivals, busy_rivals;
+  int siblings, busy_siblings;
+  bool has_elder, holder_is_light;
   Nanos visits;  // what rivals' visits have cost since the last look
 };
 
