@@ -23,7 +23,7 @@ build-tests:
 	@cmake --preset default -DCMAKE_CXX_COMPILER_LAUNCHER=$(LAUNCHER) >/dev/null
 	@cmake --build build
 
-# build/frameworks/bin/python, whose PyTorch runs on the simulator. See docs/frameworks.md.
+# build/frameworks/bin/python, whose PyTorch runs on the simulator. See docs/guides/frameworks.md.
 frameworks: all
 	@command -v micromamba >/dev/null || { echo "NVIDIA's headers need micromamba on PATH"; exit 1; }
 	@tools/install-deps frameworks

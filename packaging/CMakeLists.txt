@@ -6,6 +6,10 @@ install(FILES ${PROJECT_SOURCE_DIR}/deploy/systemd/gpusliced.service
 install(FILES config.yaml DESTINATION share/gpuslice)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs/ DESTINATION share/doc/gpuslice OPTIONAL
   PATTERN *.py EXCLUDE)
+# config.yaml names this page by its path in release 0.1.0. Mending that comment would make dpkg
+# stop the upgrade with a question wherever the file has been edited, so the page is there too.
+install(FILES ${PROJECT_SOURCE_DIR}/docs/reference/configuration.md
+  DESTINATION share/doc/gpuslice OPTIONAL)
 install(FILES ${PROJECT_SOURCE_DIR}/LICENSE DESTINATION share/doc/gpuslice OPTIONAL)
 
 foreach(program gpuslice gpusliced)

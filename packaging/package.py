@@ -48,7 +48,7 @@ def make_gpu_bundle(prefix: Path, _version: str, scratch: Path) -> Path:
     for name in ("bench/pace", "tests/gpu", "tests/support"):
         shutil.copytree(ROOT / name, root / name, ignore=shutil.ignore_patterns("__pycache__"))
     (root / "run").symlink_to("tests/gpu/run")
-    (root / "README.md").symlink_to("build/share/doc/gpuslice/hardware-suite.md")
+    (root / "README.md").symlink_to("build/share/doc/gpuslice/guides/hardware-suite.md")
     return archive_of(root)
 
 

@@ -1,6 +1,6 @@
 """What the quota library adds to driver calls, beside the bare simulator and HAMi-core (PEER).
 
-docs/performance.md has the method. Exits 1 if a target is missed.
+docs/figures.md has the method. Exits 1 if a target is missed.
 """
 
 from __future__ import annotations

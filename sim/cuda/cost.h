@@ -5,7 +5,7 @@
 
 namespace sim::cuda {
 
-// docs/simulator.md says where each was measured.
+// docs/internals/simulator.md says where each was measured.
 namespace cost {
 constexpr Nanos kInit = 500 * kMillisecond;
 constexpr Nanos kLaunch = 3500;

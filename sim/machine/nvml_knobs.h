@@ -3,7 +3,7 @@
 
 // clang-format off
 #define SIM_NVML_KNOBS(X) \
-  X(nvml_pids, "namespace|namespace_zero|host|one", "namespace", "the PIDs that a caller gets: see docs/simulator.md") \
+  X(nvml_pids, "namespace|namespace_zero|host|one", "namespace", "the PIDs that a caller gets: see docs/reference/simulator.md") \
   X(pid_offset, "NUMBER", "0", "added to the host's PIDs, which every caller then gets") \
   X(nvml_entries, "process|context|pid|none", "process", "what a process list has an entry for") \
   X(nvml_figures, "true|zero|unavailable", "true", "the memory in an entry") \

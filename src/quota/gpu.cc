@@ -9,16 +9,16 @@
 namespace gpuslice::quota {
 namespace {
 
-// Charged for a context when nobody in the job could measure one. docs/memory.md states it.
+// Charged for a context when nobody in the job could measure one. See docs/reference/memory.md.
 constexpr std::uint64_t kContextEstimate = 300 * kMiB;
 
 // A context is mostly a stack for each thread that the GPU can run at once. These make a bound that
-// is a little above the sizes that have been reported. docs/memory.md states it.
+// is a little above the sizes that have been reported. docs/reference/memory.md states it.
 constexpr std::uint64_t kContextPerThread = 2048;
 constexpr std::uint64_t kContextBase = 64 * kMiB;
 
 // For how many calls in a row, and how much memory, the GPU's total may stand in for the process
-// list. docs/memory.md states both.
+// list. docs/internals/memory.md states both.
 constexpr unsigned kMaxSkippedLists = 31;
 constexpr std::uint64_t kMaxUnconfirmed = 128 * kMiB;
 

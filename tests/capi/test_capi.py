@@ -31,7 +31,7 @@ def test_the_documented_example_builds_against_an_installation_and_runs(machine,
     prefix, build = tmp_path / "prefix", tmp_path / "build"
     for part in "capi", "cli", "agent":
         output("cmake", "--install", BUILD / "src" / part, "--prefix", prefix)
-    page = (ROOT / "docs/c-api.md").read_text()
+    page = (ROOT / "docs/reference/c-api.md").read_text()
     for language, name in ("c", "example.c"), ("cmake", "CMakeLists.txt"):
         (tmp_path / name).write_text(re.search(f"```{language}\n(.*?)```", page, re.DOTALL)[1])
     options = (f"-DCMAKE_PREFIX_PATH={prefix}", "-DCMAKE_C_FLAGS=-Wall -Wpedantic -Werror")

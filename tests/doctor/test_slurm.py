@@ -93,7 +93,7 @@ def test_the_lines_that_it_prints_are_all_that_a_plain_cluster_lacks(doctor):
 
 
 def test_the_manuals_configuration_passes(doctor):
-    manual = (ROOT / "docs/slurm.md").read_text().replace("/usr/bin/gpuslice-slurm", "HOOK")
+    manual = (ROOT / "docs/guides/slurm.md").read_text().replace("/usr/bin/gpuslice-slurm", "HOOK")
     slurm, gres = (
         re.search(rf"# {name}\n(.*?)```", manual, re.DOTALL)[1]
         for name in ("slurm.conf", "gres.conf")

@@ -47,7 +47,7 @@ def _assembled():
 
 def documented_commands():
     """Each different `gpuslice run` of vLLM in the README, the docs and the manual."""
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("man/*.in")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("man/*.in")]
     text = "\n".join(page.read_text() for page in pages).replace("\\-", "-")
     return sorted(set(re.findall(r"gpuslice run .* -- vllm serve my-model.*", text)))
 
@@ -88,7 +88,7 @@ class Vllm:
         return "Application startup complete" in self.log.read_text()
 
 
-# Two more come from the table under "Sizing vLLM", in docs/slices.md.
+# Two more come from the table under "Sizing vLLM", in docs/guides/vllm.md.
 SIZED = "gpuslice run --memory {} -- vllm serve my-model --gpu-memory-utilization {}"
 CASES = [(command, "300MiB") for command in documented_commands()]
 CASES += [(SIZED.format("4G", 0.85), "300MiB"), (SIZED.format("2G", 0.55), "600MiB")]

@@ -114,7 +114,7 @@ def test_training_gets_no_more_than_its_share_of_time(machine, python):
 
 
 def test_the_documented_example_prints_what_it_shows(machine, python):
-    page = (ROOT / "docs/frameworks.md").read_text()
+    page = (ROOT / "docs/guides/frameworks.md").read_text()
     command, shown = re.search(r"^\$ gpuslice-sim -- (.*)\n([^`]*)```", page, re.M).groups()
     assert str(python.relative_to(ROOT)) in command
     done = machine(gpus="2x16GiB").run("sh", "-c", command, cwd=ROOT, timeout=150)

@@ -1,4 +1,4 @@
-"""The hardware suite's options and fixtures. docs/hardware-suite.md says what it promises."""
+"""The hardware suite's options and fixtures. docs/guides/hardware-suite.md has its promises."""
 
 import signal
 import time

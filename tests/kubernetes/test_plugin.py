@@ -396,7 +396,7 @@ def test_a_second_plugin_leaves_the_first_in_place(node):
 
 
 def test_the_manuals_configuration_offers_what_it_says(node):
-    manual = (ROOT / "docs/kubernetes.md").read_text()
+    manual = (ROOT / "docs/guides/kubernetes.md").read_text()
     (config,) = re.findall(r"```yaml\n(version: v1.*?)```", manual, re.DOTALL)
     node = node(config, gpus="2x80GiB")
     node.has_free(4)

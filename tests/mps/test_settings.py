@@ -97,7 +97,7 @@ def test_a_command_that_the_driver_lacks_fails_although_it_exits_0(site, unknown
 
 
 def test_the_manuals_example_runs(machine):
-    manual = (ROOT / "docs/mps.md").read_text()
+    manual = (ROOT / "docs/reference/mps.md").read_text()
     result = machine().run("sh", "-ec", manual.split("```sh\n")[1].split("```")[0], check=True)
     assert "active, no clients" in result.stdout
 

@@ -54,7 +54,8 @@ def test_it_runs_a_job_through_a_link_from_a_path_with_a_space(prefix, tmp_path)
 
 
 def test_the_manuals_commands_make_a_system_agent_of_it(dist):
-    section = (ROOT / "docs/install.md").read_text().split("## The tarball")[1].split("\n## ")[0]
+    manual = (ROOT / "docs/guides/install.md").read_text()
+    section = manual.split("## The tarball")[1].split("\n## ")[0]
     unpack, set_up = re.findall(r"(?s)```sh\n(.*?)```", section)
     (tarball,) = dist.glob("*-linux-*.tar.gz")
     with Sandbox(systemd=True) as box:

@@ -1,4 +1,4 @@
-"""The examples in docs/python.md."""
+"""The examples in docs/reference/python.md."""
 
 import re
 
@@ -7,11 +7,11 @@ from support import ROOT
 
 # A block of Python, and the block of text that shows its output, if one follows.
 EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
-EXAMPLES = EXAMPLE.findall((ROOT / "docs/python.md").read_text())
+EXAMPLES = EXAMPLE.findall((ROOT / "docs/reference/python.md").read_text())
 
 
 def test_the_examples_are_found():
-    assert len(EXAMPLES) == (ROOT / "docs/python.md").read_text().count("```python") > 0
+    assert len(EXAMPLES) == (ROOT / "docs/reference/python.md").read_text().count("```python") > 0
 
 
 @pytest.mark.parametrize(("source", "output"), EXAMPLES, ids=range(len(EXAMPLES)))

@@ -119,7 +119,7 @@ def test_an_installed_simulator_finds_its_own_driver(tmp_path):
 
 
 def test_the_manuals_example_prints_what_it_shows():
-    manual = (ROOT / "docs/simulator.md").read_text()
+    manual = (ROOT / "docs/reference/simulator.md").read_text()
     command, *shown = manual.split("```console\n$ ")[1].split("```")[0].splitlines()
     printed = sim(*command.split()[1:], check=True).stdout.splitlines()
     assert printed[:-1] == shown[:-1]

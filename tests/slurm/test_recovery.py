@@ -124,7 +124,7 @@ def test_reclaiming_spares_a_running_job_and_one_that_is_between_steps(cluster):
 
 
 def test_with_the_manuals_limits_no_user_can_take_the_room_of_a_job_between_steps(cluster):
-    manual = (ROOT / "docs/slurm.md").read_text()
+    manual = (ROOT / "docs/guides/slurm.md").read_text()
     node = cluster(agent=re.search("limits: .*", manual)[0], **ONE_GPU)
     resting = node.allocate("--gres=mps:60")
     node.srun(f"--jobid={resting}", "true")

@@ -141,7 +141,7 @@ class Job:
         return dict(zip(fields[: 4 * count : 4], fields[1::4]))
 
     def kernel(self, name: str = SPIN) -> int:
-        """A function of the simulated GPU: see "Kernels" in docs/simulator.md."""
+        """A function of the simulated GPU: see "Kernels" in docs/internals/simulator.md."""
         module = self.ok("cuModuleLoadData", Out(), f".entry {name}()")
         return self.ok("cuModuleGetFunction", Out(), module, name)
 

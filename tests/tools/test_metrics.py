@@ -136,7 +136,8 @@ def test_promtool_accepts_the_text(busy):
 
 
 def test_the_manual_lists_exactly_the_metrics_that_there_are(busy):
-    listed = re.findall(r"^\| `gpuslice_(\w+)`", (ROOT / "docs/monitoring.md").read_text(), re.M)
+    manual = (ROOT / "docs/reference/monitoring.md").read_text()
+    listed = re.findall(r"^\| `gpuslice_(\w+)`", manual, re.M)
     assert set(listed) == {name for name, _, _ in parse(scrape(busy))}
 
 

@@ -1,4 +1,4 @@
-// The kernels that stand for a library's own. See "Kernels" in docs/simulator.md.
+// The kernels that stand for a library's own. See "Kernels" in docs/internals/simulator.md.
 #pragma once
 
 #include <algorithm>
