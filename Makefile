@@ -7,7 +7,7 @@ LAUNCHER = "$$(command -v ccache)"
 # Python sets LC_CTYPE, which would keep the wheel from reusing what was compiled here.
 export CCACHE_SLOPPINESS := locale
 
-.PHONY: test-gpu gpu-bundle test-upgrade released-build
+.PHONY: test-gpu gpu-bundle test-gpu-bundle test-upgrade released-build
 .PHONY: check test-asan test-tsan coverage
 .PHONY: frameworks test-engines
 .PHONY: all build-tests demo test test-torchrun lint bench install package clean
@@ -36,6 +36,7 @@ demo: all
 test: build-tests released-build $(if $(shell command -v micromamba),frameworks)
 	ctest --preset default
 	$(PYTHON) -m pytest -n 5
+	@if command -v micromamba >/dev/null; then $(MAKE) --no-print-directory test-gpu-bundle; fi
 
 # Real vLLM and llama.cpp in a slice of a simulated GPU: too much for CI.
 test-engines: build-tests frameworks
@@ -105,6 +106,13 @@ test-gpu: all
 # The same, packed for a node that has only Python and pytest.
 gpu-bundle:
 	@$(MAKE) --no-print-directory package FORMATS=gpu-bundle
+
+# The bundle on the simulator. It runs alone, since it takes timings.
+test-gpu-bundle: frameworks gpu-bundle
+	@rm -rf build/gpuslice-gpu-tests
+	tar -xf dist/gpuslice-gpu-tests.tar.gz -C build
+	cd build/gpuslice-gpu-tests && PYTHON=$(CURDIR)/build/frameworks/bin/python \
+	  build/bin/gpuslice-sim -- ./run
 
 clean:
 	rm -rf build build-*
