@@ -33,6 +33,13 @@ frameworks: all
 demo: all
 	@tools/demo
 
+# The quick part of `make test`: no clusters, packages or frameworks, and none of the long ordeals.
+QUICK := $(addprefix tests/,agent capi doctor pace quota tools) \
+  $(patsubst %,--ignore-glob='*/test_%.py',mps_health ordeals real_driver stress)
+check: build-tests
+	ctest --preset default --parallel 2
+	$(PYTHON) -m pytest -n 5 $(QUICK)
+
 test: build-tests released-build $(if $(shell command -v micromamba),frameworks)
 	ctest --preset default
 	$(PYTHON) -m pytest -n 5
@@ -51,12 +58,12 @@ test-upgrade: build-tests released-build
 released-build:
 	@tests/upgrade/build-release
 
-# The unit tests under a sanitizer. UNIT_TEST=agent_test builds and runs just that one.
+# Unit tests under a sanitizer. UNIT_TEST=core_test builds and runs just that one.
 test-asan test-tsan: test-%:
 	@tools/install-deps build test
 	@cmake --preset $* -DCMAKE_CXX_COMPILER_LAUNCHER=$(LAUNCHER) >/dev/null
 	@cmake --build --preset $* $(if $(UNIT_TEST),--target $(UNIT_TEST))
-	ctest --preset $* $(if $(UNIT_TEST),--tests-regex '^$(UNIT_TEST)$$')
+	ctest --preset $* --parallel 2 $(if $(UNIT_TEST),--label-regex . --tests-regex '^$(UNIT_TEST)$$')
 
 # Which lines of src/ the tests reach, in build-coverage/report. It leaves out the quota library,
 # and the suites that test it, the simulator or a package. TESTS= names suites or files instead.

@@ -1,7 +1,9 @@
 find_package(GTest REQUIRED)
 
-# The unit tests that the sanitizers' presets build and run: all but the quota library's.
+# What the sanitizers' presets build, and run by label. "host" is every unit test but the quota
+# library's. "threaded" is those of the agent, and of the MPS code that its threads run.
 add_custom_target(host-tests)
+add_custom_target(threaded-tests)
 
 # add_unit_test(NAME SOURCES file... [LIBRARIES target...]): a GoogleTest program that ctest runs.
 function(add_unit_test name)
@@ -13,7 +15,11 @@ function(add_unit_test name)
   add_test(NAME ${name} COMMAND ${name})
   if(NOT quota_core IN_LIST arg_LIBRARIES)
     add_dependencies(host-tests ${name})
-    set_tests_properties(${name} PROPERTIES LABELS host)
+    set_property(TEST ${name} APPEND PROPERTY LABELS host)
+  endif()
+  if(arg_LIBRARIES MATCHES "gpuslice_(agent|mps)")
+    add_dependencies(threaded-tests ${name})
+    set_property(TEST ${name} APPEND PROPERTY LABELS threaded)
   endif()
 endfunction()
 
