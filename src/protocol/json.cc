@@ -10,6 +10,7 @@ namespace gpuslice::protocol {
 namespace {
 
 using Json = nlohmann::json;
+using OrderedJson = nlohmann::ordered_json;  // for writing, so that keys keep the schema's order
 
 template <typename T, template <typename...> typename Template>
 inline constexpr bool kIs = false;
@@ -20,40 +21,23 @@ inline constexpr bool kIs<Template<Parameters...>, Template> = true;
   throw Error(Code::kInvalid, fmt::format("malformed JSON document: {}", printable(why)));
 }
 
-// Writing goes straight to text: a tree for the status of 400 slices would cost more than all else.
-// Each element is followed by a comma, and close() takes the last one back.
+constexpr std::size_t kUsualMostMembers = 24;
+
 template <typename T>
-void write(const T& value, std::string& out);
-
-void close(char bracket, std::string& out) {
-  if (out.back() == ',') out.pop_back();
-  out += bracket;
-}
-
-void write_text(std::string_view text, std::string& out) {
-  const auto is_plain = [](char c) { return c >= ' ' && c <= '~' && c != '"' && c != '\\'; };
-  if (std::all_of(text.begin(), text.end(), is_plain)) {
-    out.append(1, '"').append(text).append(1, '"');
-  } else {
-    out += Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
-  }
-}
+OrderedJson write(const T& value);
 
 // An absent value is a missing key.
 template <typename T>
-void write_member(std::string_view name, const T& value, std::string& out) {
+void write_member(std::string_view name, const T& value, OrderedJson& out) {
   if constexpr (kIs<T, std::optional>) {
     if (value) write_member(name, *value, out);
   } else {
-    write_text(name, out);
-    out += ':';
-    write(value, out);
-    out += ',';
+    out.emplace(std::string(name), write(value));
   }
 }
 
 template <typename T>
-void write_members(const T& value, std::string& out) {
+void write_members(const T& value, OrderedJson& out) {
   if constexpr (kIs<T, std::variant>) {
     std::visit(
         [&]<typename Message>(const Message& message) {
@@ -64,38 +48,39 @@ void write_members(const T& value, std::string& out) {
   } else if constexpr (kIs<T, std::map>) {
     for (const auto& [name, member] : value) write_member(name, member, out);
   } else {
+    // An ordered object is a vector, which copies all that it holds whenever it grows.
+    out.get_ref<OrderedJson::object_t&>().reserve(kUsualMostMembers);
     describe(const_cast<T&>(value),
              [&](std::string_view name, const auto& member) { write_member(name, member, out); });
   }
 }
 
 template <typename T>
-void write(const T& value, std::string& out) {
-  if constexpr (std::is_convertible_v<T, std::string_view>) {
-    write_text(value, out);
+OrderedJson write(const T& value) {
+  if constexpr (std::is_convertible_v<T, std::string_view> || std::is_integral_v<T>) {
+    return value;
   } else if constexpr (std::is_same_v<T, Mode>) {
-    write_text(name_of(value), out);
+    return name_of(value);
   } else if constexpr (std::is_same_v<T, GpuUuid>) {
-    write_text(value.text, out);
+    return value.text;
   } else if constexpr (std::is_same_v<T, Milliseconds>) {
-    write(value.count(), out);
+    return value.count();
   } else if constexpr (std::is_same_v<T, Percent>) {
-    write(value.compute / 100.0, out);
+    return write(value.compute / 100.0);
   } else if constexpr (std::is_same_v<T, Code>) {
-    write(static_cast<int>(value), out);
-  } else if constexpr (std::is_arithmetic_v<T>) {
-    out += fmt::format("{}", value);
+    return static_cast<int>(value);
+  } else if constexpr (std::is_floating_point_v<T>) {
+    // A whole number has always been written as 25, and some readers refuse 25.0 for an integer.
+    const long long whole = std::llround(value);
+    return static_cast<T>(whole) == value ? OrderedJson(whole) : OrderedJson(value);
   } else if constexpr (kIs<T, std::vector>) {
-    out += '[';
-    for (const auto& element : value) {
-      write(element, out);
-      out += ',';
-    }
-    close(']', out);
+    OrderedJson out = OrderedJson::array();
+    for (const auto& element : value) out.push_back(write(element));
+    return out;
   } else {
-    out += '{';
+    OrderedJson out = OrderedJson::object();
     write_members(value, out);
-    close('}', out);
+    return out;
   }
 }
 
@@ -172,11 +157,10 @@ void check_depth(std::string_view text) {
 
 template <typename Document>
 std::string encode(const Document& document) {
-  std::string out = "{";
+  OrderedJson out = OrderedJson::object();
   write_member("version", kVersion, out);
   write_members(document, out);
-  close('}', out);
-  return out + '\n';
+  return out.dump(-1, ' ', false, OrderedJson::error_handler_t::replace) + '\n';
 }
 
 template <typename Document>
