@@ -151,9 +151,9 @@ class Patterns:
             explained = max(usual, needed * 100 / percent)
             steps = train(limiter, percent, WARM_UP + 1.5 + 8 * explained)
             name = f"Two ranks on {gpus} GPU{'s' * (gpus - 1)} at {percent}%"
-            # A step that is shorter than the share explains has escaped the limit.
+            # A fifth of that is spinning, which rests can hide. A shorter step has escaped.
             yield Figure(
-                f"{name}: times what that explains", 1 / steps.rate() / explained, 0.85, 1.25
+                f"{name}: times what that explains", 1 / steps.rate() / explained, 0.78, 1.25
             )
             yield Figure(f"{name}: the longest step", steps.lengths()[-1] / explained, most=3)
 

@@ -176,6 +176,19 @@ def test_a_rest_comes_before_the_event_that_starts_a_timing(machine, tmp_path, r
     assert job.ok("cuEventElapsedTime", Out("f"), start, end) >= 6
 
 
+def test_time_that_a_stream_spends_on_the_host_between_short_kernels_is_not_charged(machine):
+    job = in_slice(machine(), "job", "--compute", "90%")
+    job.eval(
+        "usleep = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value\n"
+        "def step():\n"
+        "    for _ in range(20): launch(spin, 100_000)\n"
+        "    must('cuLaunchHostFunc', 0, usleep, 50_000)\n"
+        "seconds(20, step)"
+    )
+    wait_until(lambda: books(job)["busy"] > 30 * MS, "its 40 ms of kernels to be charged")
+    assert books(job)["busy"] < 500 * MS
+
+
 def test_a_forked_child_exits_at_once_and_its_parent_stays_limited(machine, tmp_path):
     job = limited(machine(), tmp_path / "job", 25)
     spin_for(job, 10)

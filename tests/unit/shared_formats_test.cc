@@ -144,6 +144,7 @@ TEST_F(OldTurnPage, ANewJobSeesWhoHasTheTurnAndWhoWaits) {
   EXPECT_EQ(company.rivals, 2);
   EXPECT_EQ(company.busy_rivals, 1);
   EXPECT_EQ(company.holding_rival, kHolder);
+  EXPECT_TRUE(company.has_elder);
   const pace::Precedence waiter{
       .urgency = pace::Urgency::kBorrowing, .owed_since = 0, .job = kWaiter};
   EXPECT_EQ(company.first_rival, waiter);

@@ -5,7 +5,6 @@
 namespace gpuslice::quota::pace {
 namespace {
 
-constexpr Nanos kGreatestDebt = 60 * kSecond;
 // Little, because a short job would be ahead of its share by this much for all of its life.
 constexpr Nanos kOpeningBalance = 10 * kMillisecond;
 // A job whose processes were all silent for this long was idle or stopped, and saves no extra.
@@ -33,15 +32,6 @@ void Credit::earn(Nanos now, Share share, Nanos saving_time) {
     const Nanos before = std::clamp(stored, -kGreatestDebt, kSecond);
     next = std::min(before + earned, std::max(before, most));
   } while (!balance_.compare_exchange_weak(stored, next, kRelaxed));
-}
-
-void Credit::forgive(Share share) {
-  const Nanos least = -share.earned_in(kLongestRest);
-  if (balance() < least) balance_.store(least, kRelaxed);
-}
-
-Nanos Credit::balance() const {
-  return std::clamp(balance_.load(kRelaxed), -kGreatestDebt, kSecond);
 }
 
 Nanos Credit::rest_left(Share share) {

@@ -17,15 +17,19 @@ class Credit {
   static constexpr Nanos kSavings = 25 * kMillisecond;
   // Debt is forgiven beyond what takes this long to repay, so that every wait has an end.
   static constexpr Nanos kLongestRest = 10 * kSecond;
+  static constexpr Nanos kGreatestDebt = 60 * kSecond;
 
   // Adds what has been earned since any process last called. The job may save kSavings, or what it
   // earns in `saving_time` if that is more.
   void earn(Nanos now, Share share, Nanos saving_time);
   // Limits the debt. Not while a kernel is overdue: debt is what ends the passes for a long one.
-  void forgive(Share share);
+  void forgive(Share share) {
+    const Nanos least = -share.earned_in(kLongestRest);
+    if (balance() < least) balance_.store(least, kRelaxed);
+  }
   // A negative amount is a refund.
   void spend(Nanos amount) { balance_.fetch_sub(amount, kRelaxed); }
-  Nanos balance() const;
+  Nanos balance() const { return std::clamp(balance_.load(kRelaxed), -kGreatestDebt, kSecond); }
 
   // How long until the job may launch on its own credit; 0 if it may now. Once the credit is gone
   // the job rests until it has saved enough for a turn that is worth the hand-over.

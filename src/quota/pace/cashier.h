@@ -32,8 +32,9 @@ class Cashier {
   }
 
   void pay(Sample& sample, Nanos begin, Nanos end, Nanos now) {
-    const Nanos used = is_visit(sample.standing) ? end - begin : claim(begin, end, now);
-    book(sample.standing, used, std::clamp<Nanos>(sample.advance - sample.charged, 0, used));
+    const Nanos used = is_visit(sample.own.standing) ? end - begin : claim(begin, end, now);
+    book(sample.own.standing, used,
+         std::clamp<Nanos>(sample.own.advance - sample.charged, 0, used));
     sample.charged += used;
   }
 
@@ -42,12 +43,12 @@ class Cashier {
     const Nanos length = std::max(end - sample.began, kMicrosecond);
     const int others = std::max(1, turn_.crowd());
     const Nanos certain = (length - others * kHardwareSlice) / (1 + others);
-    const Nanos known = sample.is_new ? 0 : sample.price;
+    const Nanos known = sample.is_new ? 0 : sample.own.price;
     const Nanos likely =
         known != 0 && length > known + kShortestSlice ? std::max(known, certain) : length;
-    const Nanos own = is_visit(sample.standing) ? likely : less_visits(length, known);
-    const Nanos unused = std::max<Nanos>(0, sample.advance - sample.charged);
-    book(sample.standing, -scale(sample.charged, length - own, length), unused);
+    const Nanos own = is_visit(sample.own.standing) ? likely : less_visits(length, known);
+    const Nanos unused = std::max<Nanos>(0, sample.own.advance - sample.charged);
+    book(sample.own.standing, -scale(sample.charged, length - own, length), unused);
 
     // A price goes by one doubtful run only as far as that is certain, and by several in full.
     Price& price = prices_[sample.kernel];

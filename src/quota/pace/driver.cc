@@ -3,17 +3,6 @@
 #include "quota/log.h"
 
 namespace gpuslice::quota::pace {
-namespace {
-
-Nanos read_clock(clockid_t clock) {
-  timespec time{};
-  clock_gettime(clock, &time);
-  return time.tv_sec * kSecond + time.tv_nsec;
-}
-
-}  // namespace
-
-Nanos monotonic_now() { return read_clock(CLOCK_MONOTONIC); }
 
 void warn_unmeasured(const char* verb, CUresult error) {
   static constinit std::atomic<bool> has_warned = false;

@@ -8,7 +8,12 @@
 
 namespace gpuslice::quota::pace {
 
-Nanos monotonic_now();
+inline Nanos read_clock(clockid_t clock) {
+  timespec time{};
+  clock_gettime(clock, &time);
+  return time.tv_sec * kSecond + time.tv_nsec;
+}
+inline Nanos monotonic_now() { return read_clock(CLOCK_MONOTONIC); }
 
 // Says, once, that the driver would not `verb` an event.
 void warn_unmeasured(const char* verb, CUresult error);

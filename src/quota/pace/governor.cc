@@ -42,11 +42,6 @@ Governor::Governor(Instruments& instruments, PageStore& store, Books books, std:
       page_(store, books.account.name(mix(seed, 1)), static_cast<std::uint32_t>(mix(seed, 2))),
       meter_(instruments, prices_, cashier_, seed) {}
 
-Nanos Governor::rest_left(Nanos now) {
-  const Nanos own = credit_.rest_left(share_);
-  return share_.may_borrow() ? own : stalls_.rest_left(own, held_ != 0, now);
-}
-
 // Brings the credit up to date, and gives the job's claim to the GPU: none if it has to rest.
 std::optional<Precedence> Governor::precedence(Nanos now) {
   // A job that is kept from the GPU saves more than an idle one, or it would lose part of its share
@@ -125,10 +120,6 @@ Permit Governor::permit(const Attempt& attempt, Standing standing) {
   return {sample};
 }
 
-Nanos Governor::horizon(Nanos now) const {
-  return std::min(turn_.horizon(), books_.stalls.has_ranks(now) ? kHorizonOfRanks : kNever);
-}
-
 std::optional<Permit> Governor::retry(const Request& request, Nanos& retry_at) {
   tick();
   const Attempt again = attempt(request, instruments_.now());
@@ -158,20 +149,6 @@ std::optional<Permit> Governor::retry(const Request& request, Nanos& retry_at) {
   }
   retry_at = now + std::max(std::min(wait, wait_for_gpu(now)), kFastestTick);
   return std::nullopt;
-}
-
-bool Governor::begins_timing() {
-  timing_left_ = 0;
-  return launched_at_ < std::exchange(timing_began_, kNever);
-}
-
-void Governor::launched(Sample& sample, Outcome outcome) {
-  if (outcome == Outcome::kMeasured) return meter_.commit(sample);
-  if (outcome == Outcome::kNotRun) {
-    sample.lane->free_at -= sample.price;
-    cashier_.book(sample.standing, 0, sample.advance);
-  }
-  meter_.cancel(sample);
 }
 
 // Holding the turn with the GPU idle costs a waiting rival as much as a kernel does.
@@ -245,16 +222,6 @@ bool Governor::announce() {
   const bool takes_turns = page_.announce(share_, instruments_.now());
   if (!takes_turns) meter_.note_unpaced();
   return takes_turns;
-}
-
-void Governor::forget(std::optional<ContextHandle> context) {
-  tick();
-  meter_.forget(context);
-}
-
-void Governor::leave() {
-  tick();
-  turn_.update({}, instruments_.now());
 }
 
 }  // namespace gpuslice::quota::pace

@@ -23,9 +23,6 @@ struct Permit {
   Sample* sample;
 };
 
-// An unmeasured launch ran, but the driver refused one of its events, so its price stands.
-enum class Outcome { kMeasured, kUnmeasured, kNotRun };
-
 class Governor {
  public:
   // `seed` must differ between processes.
@@ -39,10 +36,13 @@ class Governor {
   // until that succeeds. It sets `retry_at`, and a ring of the bell is reason to come back sooner.
   std::optional<Permit> admit(const Request& request);
   std::optional<Permit> retry(const Request& request, Nanos& retry_at);
-  void launched(Sample& sample, Outcome outcome);
+  void launched(Sample& sample, Outcome outcome) { meter_.close(sample, outcome); }
   // The program is about to record an event that has a time. True if that seems to be the first of
   // a pair; the caller then asks leave with no kernel, so that any wait comes before the event.
-  bool begins_timing();
+  bool begins_timing() {
+    timing_left_ = 0;
+    return launched_at_ < std::exchange(timing_began_, kNever);
+  }
 
   // Measures, and keeps or hands on the turn.
   void tick();
@@ -61,9 +61,15 @@ class Governor {
   // As TurnPage's and Meter's.
   bool announce();
   const TurnPage& page() const { return page_; }
-  void forget(std::optional<ContextHandle> context);
+  void forget(std::optional<ContextHandle> context) {
+    tick();
+    meter_.forget(context);
+  }
   // For a process that is ending.
-  void leave();
+  void leave() {
+    tick();
+    turn_.update({}, instruments_.now());
+  }
 
  private:
   // One look at a request.
@@ -78,13 +84,18 @@ class Governor {
   std::optional<Permit> decide(const Attempt& attempt);
   Permit permit(const Attempt& attempt, Standing standing);
   std::optional<Precedence> precedence(Nanos now);
-  Nanos rest_left(Nanos now);
+  Nanos rest_left(Nanos now) {
+    const Nanos own = credit_.rest_left(share_);
+    return share_.may_borrow() ? own : stalls_.rest_left(own, held_ != 0, now);
+  }
   // A launch that is held does not make its process light by waiting.
   bool is_heavy(Nanos now) const {
     return (held_ != 0 ? held_since_ : now) < heavy_until_ || turn_.bars_visits();
   }
   bool wants_turn(bool needs_it, Nanos now) const;
-  Nanos horizon(Nanos now) const;
+  Nanos horizon(Nanos now) const {
+    return std::min(turn_.horizon(), books_.stalls.has_ranks(now) ? kHorizonOfRanks : kNever);
+  }
   void pay_for_idling(Nanos now);
   Nanos wait_for_gpu(Nanos now) const;
 

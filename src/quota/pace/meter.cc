@@ -52,8 +52,7 @@ std::pair<Nanos, Sample*> Meter::add(Lane& lane, const Price& price, Standing st
   const bool found_dry = lane.free_at <= now;
   if (lane.stretch.price == 0) lane.stretch.began = now;
   lane.stretch.ran_dry |= found_dry;
-  // The host's time counts too, so a stream that is seldom used, as for collectives, is all
-  // samples.
+  // The host's time counts too, so a stream that is seldom used is all samples.
   lane.until_sample -= std::max(cost, now - lane.launched_at);
   if (lane.unmeasured != 0 && now - lane.free_at > kLongestStart)
     prices_[lane.unmeasured].suspect();
@@ -79,15 +78,11 @@ std::pair<Nanos, Sample*> Meter::add(Lane& lane, const Price& price, Standing st
              .context = sample->context,
              .lane = &lane,
              .kernel = price.key,
-             .standing = standing,
-             .price = cost,
-             .advance = advance,
-             .stretch = std::exchange(lane.stretch, {}),
+             .before = std::exchange(lane.stretch, {}),
+             .own = {cost, advance, standing, now, found_dry},
              .lane_total = lane.total,
-             .opened_at = now,
              .not_before = now,
-             .is_new = price.runs == 0,
-             .found_dry = found_dry};
+             .is_new = price.runs == 0};
   ++in_flight_;
   ++lane.samples;
   if (sample->is_new) ++lane.new_kernels;
@@ -110,22 +105,16 @@ Sample* Meter::equip(ContextHandle context) {
   return sample.start != nullptr && sample.end != nullptr ? &sample : nullptr;
 }
 
-void Meter::strip(Sample& sample) {
-  for (Event event : {sample.start, sample.end}) {
-    if (event != nullptr) instruments_.destroy(event);
+void Meter::close(Sample& sample, Outcome outcome) {
+  if (outcome == Outcome::kNotRun) {
+    sample.lane->free_at -= sample.own.price;
+    cashier_.book(sample.own.standing, 0, sample.own.advance);
   }
-  sample = {};
-}
-
-void Meter::commit(Sample& sample) {
+  if (outcome != Outcome::kMeasured) return retire_if([&](Sample& one) { return &one == &sample; });
   sample.is_committed = true;
   // Never twice running: under CUDA_LAUNCH_BLOCKING the call is slow because the kernel is.
-  const bool slow = sample.closed_at - sample.opened_at > kSlowCall;
+  const bool slow = sample.closed_at - sample.own.began > kSlowCall;
   sample.slow_call = !std::exchange(prices_[sample.kernel].call_was_slow, slow) && slow;
-}
-
-void Meter::cancel(Sample& sample) {
-  retire_if([&](const Sample& other) { return &other == &sample; });
 }
 
 void Meter::forget(std::optional<ContextHandle> context) {
@@ -168,7 +157,7 @@ void Meter::poll(int crowd) {
 // Follows a lane's first sample, which had not ended at `now`.
 void Meter::watch(Sample& sample, int crowd, Nanos now) {
   Lane& lane = *sample.lane;
-  if (sample.first_since == 0) sample.first_since = std::max(sample.opened_at, lane.finished_at);
+  if (sample.first_since == 0) sample.first_since = std::max(sample.own.began, lane.finished_at);
   if (sample.began == 0 && sample.is_committed) {
     if (instruments_.is_pending(sample.start)) {
       sample.not_before = now;
@@ -177,32 +166,30 @@ void Meter::watch(Sample& sample, int crowd, Nanos now) {
     }
   }
   const bool is_running = sample.began != 0;
-  if (is_running && sample.reported_to < now) {
+  if (is_running && sample.reported_to < now)
     cashier_.pay(sample, std::exchange(sample.reported_to, now), now, now);
-  }
 
   const Price& price = prices_[sample.kernel];
-  const Nanos since = is_running ? sample.began : sample.first_since + 2 * sample.stretch.price;
+  const Nanos since = is_running ? sample.began : sample.first_since + 2 * sample.before.price;
   lane.slowest = sample.kernel;
   const Nanos usual = price.runs == 0 ? kPatienceWithNewKernel : price.least;
   lane.overdue = now - since - (2 + crowd) * usual - crowd * kHardwareSlice;
   // Until the next poll can say more, a sample that is late is taken to be about to end.
-  const Nanos ends = std::max((is_running ? sample.began : now) + sample.price, now + kSlowCall);
-  const Nanos forecast = ends + lane.total - sample.lane_total;
+  const Nanos ends = (is_running ? sample.began : now) + sample.own.price;
+  const Nanos forecast = std::max(ends, now + kSlowCall) + lane.total - sample.lane_total;
   lane.free_at = is_running ? forecast : std::max(lane.free_at, forecast);
   if (is_running && lane.overdue > slowest_.overdue) slowest_ = {lane.overdue, usual};
-  if (is_running || has_unpaced_ || now - sample.first_since < kLongestStart) {
+  if (is_running || has_unpaced_ || now - sample.first_since < kLongestStart)
     drains_at_ = std::max(drains_at_, lane.free_at);
-  }
 }
 
 // The first event happened at `start`. On an idle stream the kernel began later, when its call had
 // been made, and for a kernel of a few microseconds that is much of what the events measure.
 void Meter::begin(Sample& sample, Nanos start) {
-  const Nanos stretch_began = std::max(sample.stretch.began, sample.lane->finished_at);
-  cashier_.pay_stretch(sample.stretch, std::min(stretch_began, start), start, instruments_.now());
+  const Nanos stretch_began = std::max(sample.before.began, sample.lane->finished_at);
+  cashier_.pay_stretch(sample.before, std::min(stretch_began, start), start, instruments_.now());
   const Nanos call = sample.launched_at - sample.started_call;
-  const bool was_idle = sample.found_dry && start - sample.opened_at < kPromptStart;
+  const bool was_idle = sample.own.ran_dry && start - sample.own.began < kPromptStart;
   sample.began = start + (was_idle && call < kPromptStart ? call : 0);
   sample.reported_to = std::max(sample.began, sample.slow_call ? sample.closed_at : 0);
 }
@@ -211,15 +198,15 @@ void Meter::finish(Sample& sample) {
   const std::optional<Nanos> elapsed = instruments_.elapsed(sample.start, sample.end);
   if (!elapsed || *elapsed < 0) return;  // The prices stand.
   const Nanos now = instruments_.now();
-  if (sample.began != 0)
+  const bool was_seen_running = sample.began != 0;
+  if (was_seen_running)
     sample.not_before = std::max(sample.not_before, sample.reported_to - *elapsed);
   const Nanos start = start_time(sample, now - *elapsed);
   const Nanos end = start + *elapsed;
-  const bool was_seen_running = sample.began != 0;
   if (!was_seen_running) begin(sample, start);
   if (sample.slow_call && !was_seen_running) {
     // The kernel ran at some moment of the calls; suppose that it took its usual time.
-    sample.reported_to = std::max(start, std::min(sample.closed_at, end - sample.price));
+    sample.reported_to = std::max(start, std::min(sample.closed_at, end - sample.own.price));
   }
   cashier_.pay(sample, std::min(sample.reported_to, end), end, now);
   sample.slow_call &= start < sample.closed_at;

@@ -37,12 +37,13 @@ struct Stream {
 // On what footing a launch went. The meter only carries it.
 enum class Standing { kInTurn, kVisiting, kBorrowing };
 
+// Launches that follow each other on one stream.
 struct Stretch {
   Nanos price;
   Nanos advance;      // less, where other streams were forecast to keep the GPU busy anyway
   Standing standing;  // of its last launch
   Nanos began;        // when its first launch was made
-  bool ran_dry;  // by the forecast, the stream waited for the host before it reached the sample
+  bool ran_dry;       // by the forecast, the stream had to wait for the host
 };
 
 // The meter's view of a stream.
@@ -64,32 +65,27 @@ struct Lane {
 struct Sample {
   // The caller records `start` before the launch and `end` after it, and notes when each of the
   // three calls returned.
-  Event start;
-  Event end;
-  Nanos started_call;
-  Nanos launched_at;
-  Nanos closed_at;
+  Event start, end;
+  Nanos started_call, launched_at, closed_at;
   bool is_committed;  // they are the meter's from then on
 
   ContextHandle context;
   Lane* lane;
   KernelKey kernel;
-  Standing standing;
-  Nanos price;
-  Nanos advance;
-  Stretch stretch;
-  Nanos lane_total;  // with this launch
-  Nanos opened_at;
-  Nanos not_before;   // it is known not to have started before this
-  Nanos first_since;  // 0 until it is seen to be first in its lane
-  Nanos began;        // 0 until it is seen to have started
+  Stretch before, own;  // the launches since the last sample, and this one
+  Nanos lane_total;     // with this launch
+  Nanos not_before;     // it is known not to have started before this
+  Nanos first_since;    // 0 until it is seen to be first in its lane
+  Nanos began;          // 0 until it is seen to have started
   Nanos reported_to;
   Nanos charged;  // for the Cashier's use
   bool is_new;
-  bool found_dry;  // by the forecast, nothing was queued before it
   bool slow_call;  // its events also span a long call, such as one that loaded the kernel
   bool stalled;    // it was in flight when a kernel was overdue
 };
+
+// An unmeasured launch ran, but the driver refused one of its events, so its price stands.
+enum class Outcome { kMeasured, kUnmeasured, kNotRun };
 
 class Cashier;
 
@@ -104,9 +100,7 @@ class Meter {
   // Notes a launch, and forecasts how much longer it keeps the GPU busy. Also gives an open sample
   // if it is to be one, unless the meter is full or the driver has no events to give.
   std::pair<Nanos, Sample*> add(Lane& lane, const Price& price, Standing standing, Nanos now);
-  // Ends an open sample: `commit` if the launch and both of its events were accepted.
-  void commit(Sample& sample);
-  void cancel(Sample& sample);
+  void close(Sample& sample, Outcome outcome);
 
   // Launches are going straight to the driver, and later ones may queue behind them.
   void note_unpaced() { has_unpaced_ = true; }
@@ -140,7 +134,12 @@ class Meter {
   };
 
   Sample* equip(ContextHandle context);
-  void strip(Sample& sample);
+  void strip(Sample& sample) {
+    for (Event event : {sample.start, sample.end}) {
+      if (event != nullptr) instruments_.destroy(event);
+    }
+    sample = {};
+  }
   void watch(Sample& sample, int crowd, Nanos now);
   void begin(Sample& sample, Nanos start);
   void finish(Sample& sample);

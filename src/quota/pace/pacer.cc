@@ -18,12 +18,41 @@ namespace {
 // Long enough for a slow call of NVML's, which should end before exit() tears NVML down.
 constexpr Nanos kExitDeadline = kSecond;
 
+// Differs between any two processes, even those forked from one parent or in two PID namespaces.
+std::uint64_t draw_seed() {
+  std::uint64_t random = 0;
+  std::memcpy(&random, reinterpret_cast<const void*>(getauxval(AT_RANDOM)), sizeof(random));
+  return mix(mix(random, getpid()), monotonic_now());
+}
+
 // A GpuPacer for each of the job's GPUs, and the thread that works them between launches: it
 // measures what finishes, hands on the turn of an idle process, and watches for neighbours.
 class Watcher {
  public:
   // At the first call, starts it. Null if there is no memory.
-  static Watcher* obtain(Process& process);
+  static Watcher* obtain(Process& process) {
+    if (Watcher* watcher = running()) return watcher;
+    const KeepErrno keep;
+    const Locked locked(starting_);
+    if (Watcher* watcher = running()) return watcher;
+
+    auto* pacers = allocate<GpuPacer>(process.gpus().size());
+    Watcher* watcher = pacers != nullptr ? make<Watcher>() : nullptr;
+    if (watcher == nullptr) {
+      deallocate(pacers);
+      log(Level::kError, "out of host memory: this launch is not held to the compute limit");
+      return nullptr;
+    }
+    watcher->pacers_ = pacers;
+    for (Gpu& gpu : process.gpus()) {
+      new (&pacers[watcher->count_]) GpuPacer(process, gpu, draw_seed());
+      pacers[watcher->count_++].announce();
+    }
+    watcher->start();
+    running_.store(watcher, std::memory_order_release);
+    return watcher;
+  }
+
   static Watcher* running() { return running_.load(std::memory_order_acquire); }
   static void abandon() {
     running_ = nullptr;
@@ -40,15 +69,70 @@ class Watcher {
     for (GpuPacer& pacer : pacers()) pacer.rouse();
   }
 
-  // Call at each launch.
-  void stop_at_exit();
+  // Call at each launch. Exit handlers run newest first, and the driver, the runtime and NVML may
+  // add theirs until there is a context. The thread calls none of them before the first launch.
+  void stop_at_exit() {
+    if (life_ != kRunning || will_stop_.load(kRelaxed) || will_stop_.exchange(true)) return;
+    const auto handler = [](void* self) { return self == running() ? running()->stop() : void(); };
+    abi::__cxa_atexit(handler, this, nullptr);
+  }
 
  private:
   enum Life : std::uint32_t { kRunning, kStopping, kStopped };
 
-  void start();
-  void run();
-  void stop();
+  void start() {
+    life_ = kRunning;
+    const auto body = [](void* self) -> void* {
+      static_cast<Watcher*>(self)->run();
+      return nullptr;
+    };
+    if (const int error = ledger::start_thread(body, this)) {
+      life_ = kStopped;
+      log(Level::kWarning,
+          "cannot start a thread: %s; the compute limit holds, but the GPU is handed on slowly",
+          std::strerror(error));
+    }
+  }
+
+  void run() {
+    prctl(PR_SET_NAME, "gpuslice-pacer");
+    prctl(PR_SET_TIMERSLACK, kMicrosecond);  // The GPU idles while a wake-up is late.
+    for (Nanos announce_at = 0;;) {
+      const std::uint32_t pokes = pokes_;
+      if (life_ != kRunning) break;
+      if (const Nanos now = monotonic_now(); now >= announce_at) {
+        announce_at = now + TurnPage::kAnnounceEvery;
+        for (GpuPacer& pacer : pacers()) {
+          pacer.announce();
+          pacer.look_for_strangers(now);
+          pacer.warn_if_starving(now);
+        }
+        if (is_engaged()) launch_gate.unpaced = UINT64_MAX;
+      }
+      GpuPacer::Alarm first{kNever};
+      const GpuPacer* soonest = nullptr;
+      for (GpuPacer& pacer : pacers()) {
+        const GpuPacer::Alarm alarm = pacer.tick();
+        if (alarm.at >= first.at) continue;
+        first = alarm;
+        soonest = &pacer;
+      }
+      if (soonest != nullptr) soonest->sleep(first);
+      if (soonest == nullptr) sleep_on(&pokes_, pokes, announce_at);
+    }
+    for (GpuPacer& pacer : pacers()) pacer.locked(&Governor::leave);
+    life_ = kStopped;
+    wake_all(&life_);
+  }
+
+  // Takes no lock, since exit() may have been called by a signal handler that interrupted a launch.
+  void stop() {
+    const KeepErrno keep;
+    life_ = kStopping;
+    poke();
+    const Nanos deadline = monotonic_now() + kExitDeadline;
+    while (life_ == kStopping && monotonic_now() < deadline) sleep_on(&life_, kStopping, deadline);
+  }
 
   static inline constinit std::atomic<Watcher*> running_ = nullptr;
   static inline constinit Lock starting_;
@@ -60,109 +144,7 @@ class Watcher {
   std::atomic<bool> will_stop_ = false;
 };
 
-// Differs between any two processes, even those forked from one parent or in two PID namespaces.
-std::uint64_t draw_seed() {
-  std::uint64_t random = 0;
-  std::memcpy(&random, reinterpret_cast<const void*>(getauxval(AT_RANDOM)), sizeof(random));
-  return mix(mix(random, getpid()), monotonic_now());
-}
-
-Watcher* Watcher::obtain(Process& process) {
-  if (Watcher* watcher = running()) return watcher;
-  const KeepErrno keep;
-  const Locked locked(starting_);
-  if (Watcher* watcher = running()) return watcher;
-
-  auto* pacers = allocate<GpuPacer>(process.gpus().size());
-  Watcher* watcher = pacers != nullptr ? make<Watcher>() : nullptr;
-  if (watcher == nullptr) {
-    deallocate(pacers);
-    log(Level::kError, "out of host memory: this launch is not held to the compute limit");
-    return nullptr;
-  }
-  watcher->pacers_ = pacers;
-  for (Gpu& gpu : process.gpus()) {
-    new (&pacers[watcher->count_]) GpuPacer(process, gpu, draw_seed());
-    pacers[watcher->count_++].announce();
-  }
-  watcher->start();
-  running_.store(watcher, std::memory_order_release);
-  return watcher;
-}
-
-void Watcher::start() {
-  life_ = kRunning;
-  const auto body = [](void* self) -> void* {
-    static_cast<Watcher*>(self)->run();
-    return nullptr;
-  };
-  if (const int error = ledger::start_thread(body, this)) {
-    life_ = kStopped;
-    log(Level::kWarning,
-        "cannot start a thread: %s; the compute limit holds, but the GPU is handed on slowly",
-        std::strerror(error));
-  }
-}
-
-// Exit handlers run newest first. The driver, the runtime and NVML may add theirs until there is a
-// context, well after cuInit, and the thread calls none of them before the first launch.
-void Watcher::stop_at_exit() {
-  if (life_ != kRunning || will_stop_.load(std::memory_order_relaxed) ||
-      will_stop_.exchange(true)) {
-    return;
-  }
-  abi::__cxa_atexit(
-      [](void* self) {
-        if (self == running()) running()->stop();
-      },
-      this, nullptr);
-}
-
-void Watcher::run() {
-  prctl(PR_SET_NAME, "gpuslice-pacer");
-  prctl(PR_SET_TIMERSLACK, kMicrosecond);  // The GPU may idle for as long as a wake-up is late.
-  for (Nanos announce_at = 0;;) {
-    const std::uint32_t pokes = pokes_;
-    if (life_ != kRunning) break;
-    if (const Nanos now = monotonic_now(); now >= announce_at) {
-      announce_at = now + TurnPage::kAnnounceEvery;
-      for (GpuPacer& pacer : pacers()) {
-        pacer.announce();
-        pacer.look_for_strangers(now);
-        pacer.warn_if_starving(now);
-      }
-      if (is_engaged()) launch_gate.unpaced = UINT64_MAX;
-    }
-    GpuPacer::Alarm first{kNever};
-    const GpuPacer* soonest = nullptr;
-    for (GpuPacer& pacer : pacers()) {
-      if (const GpuPacer::Alarm alarm = pacer.tick(); alarm.at < first.at) {
-        first = alarm;
-        soonest = &pacer;
-      }
-    }
-    if (soonest != nullptr) {
-      soonest->sleep(first);
-    } else {
-      sleep_on(&pokes_, pokes, announce_at);
-    }
-  }
-  for (GpuPacer& pacer : pacers()) pacer.locked(&Governor::leave);
-  life_ = kStopped;
-  wake_all(&life_);
-}
-
-// Takes no lock, since exit() may have been called by a signal handler that interrupted a launch.
-void Watcher::stop() {
-  const KeepErrno keep;
-  life_ = kStopping;
-  poke();
-  const Nanos deadline = monotonic_now() + kExitDeadline;
-  while (life_ == kStopping && monotonic_now() < deadline) sleep_on(&life_, kStopping, deadline);
-}
-
-// An error counts too: it is what the legacy stream gives while a stream that it waits for
-// captures.
+// An error counts too: the legacy stream gives one while a stream that it waits for captures.
 bool is_running_work(CUstream stream) {
   CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
   return REAL(cuStreamIsCapturing)(stream, &status) == CUDA_SUCCESS &&
@@ -254,9 +236,8 @@ void context_ending(CUcontext context) {
 // NVIDIA says that a reset destroys all of the process's resources on the GPU.
 void primary_context_ending(const Gpu& gpu) {
   const KeepErrno keep;
-  if (const Watcher* watcher = Watcher::running()) {
+  if (const Watcher* watcher = Watcher::running())
     watcher->pacers()[gpu.device()].locked(&Governor::forget, std::nullopt);
-  }
 }
 
 void forked() { Watcher::abandon(); }

@@ -113,14 +113,4 @@ void PageFile::write(std::size_t offset, std::span<const std::byte> bytes) {
   if (is_still_open()) syscall(SYS_pwrite64, fd_, bytes.data(), bytes.size(), offset);
 }
 
-void PageFile::wake(std::uint32_t job) {
-  if (bell_ != nullptr) wake_all(bell_, job);
-}
-
-void PageFile::sleep(std::uint32_t bell, std::uint32_t job, Nanos deadline) const {
-  if (bell_ != nullptr && sleep_on(bell_, bell, deadline, job)) return;
-  const std::uint32_t silent = 0;
-  sleep_on(&silent, silent, deadline);
-}
-
 }  // namespace gpuslice::quota::pace

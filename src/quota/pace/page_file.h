@@ -22,10 +22,16 @@ class PageFile final : public PageStore {
 
   void read(std::span<std::byte> from_start) override;
   void write(std::size_t offset, std::span<const std::byte> bytes) override;
-  void wake(std::uint32_t job) override;
+  void wake(std::uint32_t job) override {
+    if (bell_ != nullptr) wake_all(bell_, job);
+  }
 
   // Until `deadline` or, given the bell's last value, until it is rung for this job.
-  void sleep(std::uint32_t bell, std::uint32_t job, Nanos deadline) const;
+  void sleep(std::uint32_t bell, std::uint32_t job, Nanos deadline) const {
+    if (bell_ != nullptr && sleep_on(bell_, bell, deadline, job)) return;
+    const std::uint32_t silent = 0;
+    sleep_on(&silent, silent, deadline);
+  }
 
  private:
   bool is_still_open();

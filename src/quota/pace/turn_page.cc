@@ -27,14 +27,6 @@ bool is_taken(const Seat& seat, Nanos now) {
 
 }  // namespace
 
-// Sets a field of the copy, and the same bytes of the page.
-template <typename Field>
-void TurnPage::store(Field& field, Field value) {
-  field = value;
-  const auto bytes = std::as_bytes(std::span(&field, 1));
-  store_.write(bytes.data() - reinterpret_cast<const std::byte*>(&copy_), bytes);
-}
-
 Company TurnPage::look(Nanos now) {
   store_.read(std::as_writable_bytes(std::span(&copy_, 1)));
   Company company{};
@@ -99,11 +91,6 @@ Seat* TurnPage::find_seat(Nanos now) {
   return nullptr;
 }
 
-void TurnPage::ring(std::uint32_t job) {
-  store(copy_.head.bell, static_cast<std::uint32_t>(mix(copy_.head.bell, process_)));
-  store_.wake(job);
-}
-
 bool TurnPage::announce(Share share, Nanos now) {
   TurnPageHead& head = copy_.head;
   store_.read(std::as_writable_bytes(std::span(&head, 1)));
@@ -111,9 +98,8 @@ bool TurnPage::announce(Share share, Nanos now) {
   if (!share.is_guaranteed() && !is_here(head.guaranteed_until)) return false;
 
   Nanos& until = share.is_guaranteed() ? head.guaranteed_until : head.unlimited_until;
-  if (!is_here(until) || until - now < kAnnouncementLease / 2) {
+  if (!is_here(until) || until - now < kAnnouncementLease / 2)
     store(until, now + kAnnouncementLease);
-  }
   return share.compute < ledger::kWholeCompute || is_here(head.unlimited_until);
 }
 

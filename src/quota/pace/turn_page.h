@@ -63,8 +63,7 @@ struct Seat {
 struct TurnPageHead {
   std::uint32_t bell;  // a futex, changed before each ring
   std::uint32_t unused;
-  // Until when a job with a guarantee, and one with no limit that is yielding, are known to be
-  // here.
+  // Until when a job with a guarantee, and a yielding one with no limit, are known to be here.
   Nanos guaranteed_until;
   Nanos unlimited_until;
   std::array<std::uint64_t, 5> spare;
@@ -109,7 +108,10 @@ class TurnPage {
   // Takes, renews or, with no flags, leaves a seat. Fills in its names, lease and seal. Look first.
   // On a full page the process stays unseen.
   void sit(Seat seat, Nanos now);
-  void ring(std::uint32_t job);
+  void ring(std::uint32_t job) {
+    store(copy_.head.bell, static_cast<std::uint32_t>(mix(copy_.head.bell, process_)));
+    store_.wake(job);
+  }
   // The bell as of the last look: sleeping on this value misses no later ring.
   std::uint32_t bell() const { return copy_.head.bell; }
 
@@ -122,8 +124,13 @@ class TurnPage {
   std::uint32_t job() const { return job_; }
 
  private:
+  // Sets a field of the copy, and the same bytes of the page.
   template <typename Field>
-  void store(Field& field, Field value);
+  void store(Field& field, Field value) {
+    field = value;
+    const auto bytes = std::as_bytes(std::span(&field, 1));
+    store_.write(bytes.data() - reinterpret_cast<const std::byte*>(&copy_), bytes);
+  }
   Seat* find_seat(Nanos now);
 
   PageStore& store_;
