@@ -166,7 +166,7 @@ class Benchmark:
             load = Load(50, kernel, options=("--batch", str(batch), "--pause", pause))
             rounds = [
                 [LoadRun(self.site, one, load, 0.6).finish().kernels_per_second for one in limiters]
-                for _ in range(2)
+                for _ in range(3)
             ]
             plain, *limited = (max(rates) for rates in zip(*rounds))
             own, *peers = (100 * (plain / rate - 1) for rate in limited)
