@@ -277,9 +277,9 @@ NVML_API Return nvmlDeviceGetPersistenceMode(Device device, int* out) {
 
 // The first version counts the driver's reserve as used.
 NVML_API Return nvmlDeviceGetMemoryInfo(Device device, Memory* out) {
+  if (out == nullptr) return read_memory(device, nullptr);
   MemoryV2 memory{.version = versioned<MemoryV2>(2)};
-  const Return result = reentrant(nvmlDeviceGetMemoryInfo_v2, read_memory)(
-      device, out != nullptr ? &memory : nullptr);
+  const Return result = reentrant(nvmlDeviceGetMemoryInfo_v2, read_memory)(device, &memory);
   if (result == kSuccess) *out = {memory.total, memory.free, memory.total - memory.free};
   return result;
 }

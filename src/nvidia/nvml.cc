@@ -87,8 +87,8 @@ void merge_list(const Gpu& gpu, const char* function, bool mps_clients,
                               [&](const GpuProcess& process) { return process.pid == pid; });
     if (entry == merged.end()) entry = merged.insert(entry, {pid});
     entry->mps_client = entry->mps_client || mps_clients;
-    entry->entries = std::max<int>(
-        entry->entries, std::ranges::count(listed, info.pid, &nvmlProcessInfo_v1_t::pid));
+    const auto entries = std::ranges::count(listed, info.pid, &nvmlProcessInfo_v1_t::pid);
+    entry->entries = std::max(entry->entries, static_cast<int>(entries));
     if (info.usedGpuMemory != NVML_VALUE_NOT_AVAILABLE) {
       entry->memory = std::max(entry->memory, static_cast<Bytes>(info.usedGpuMemory));
     }

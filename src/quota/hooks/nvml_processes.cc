@@ -96,12 +96,12 @@ Buffer<Record> own_records(const Buffer<Record>& all, const Buffer<ledger::Membe
   return own;
 }
 
-// `ask(count, records)` is NVML's own answer, as `count` and `out` are ours.
+// `ask(count, records)` is NVML's own answer, as `count` and `out` are ours. `count` is not null.
 template <typename Record, typename Ask>
 nvmlReturn_t answer(Query query, nvmlDevice_t device, unsigned* count, Record* out, Ask ask) {
   const auto plain = [&] { return ask(count, out); };
   // Asked how much room samples need, NVML allows for those that may come before the next call.
-  if (count == nullptr || (query == Query::kSamples && out == nullptr)) return plain();
+  if (query == Query::kSamples && out == nullptr) return plain();
   return with_terms(When::kLimited, plain, [&](const ledger::Terms& terms) {
     const KeepErrno keep;
     const std::optional<Share> share = share_of(terms, device);
@@ -129,6 +129,7 @@ nvmlReturn_t answer(Query query, nvmlDevice_t device, unsigned* count, Record* o
 template <typename Record, typename Declared>
 nvmlReturn_t list_as(Query query, nvmlReturn_t (*real)(nvmlDevice_t, unsigned*, Declared*),
                      nvmlDevice_t device, unsigned* count, Declared* out) {
+  if (count == nullptr) return real(device, count, out);
   return answer(query, device, count, reinterpret_cast<Record*>(out),
                 [=](unsigned* size, Record* records) {
                   return real(device, size, reinterpret_cast<Declared*>(records));
@@ -231,9 +232,11 @@ nvmlReturn_t nvmlDeviceGetRunningProcessDetailList(nvmlDevice_t device,
 nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device,
                                              nvmlProcessUtilizationSample_t* samples,
                                              unsigned* count, unsigned long long since) {
+  const auto real = REAL(nvmlDeviceGetProcessUtilization);
+  if (count == nullptr) return real(device, samples, count, since);
   return answer(Query::kSamples, device, count, samples,
                 [=](unsigned* size, nvmlProcessUtilizationSample_t* records) {
-                  return REAL(nvmlDeviceGetProcessUtilization)(device, records, size, since);
+                  return real(device, records, size, since);
                 });
 }
 
