@@ -14,12 +14,13 @@ import time
 from pathlib import Path
 
 import pytest
-from support import BIN, GiB, agent
+from support import BIN, GiB, MiB, agent
 from support.host import Host
 
 PROGRAMS = Path(__file__).parent / "programs"
 MARKS_OF_MPS = ("overlap", "selftest", "CUDA_MPS_PIPE_DIRECTORY=")  # in a command
 ROOM_NEEDED = 6 * GiB
+LESS_THAN_A_CONTEXT = 64 * MiB
 TIME_TO_EXIT = 10
 
 
@@ -32,6 +33,8 @@ class Node(Host):
     def __init__(self, wanted_gpu):
         self.directory = Path(tempfile.mkdtemp(prefix="gpuslice-tests.", dir="/tmp"))
         env = {key: value for key, value in os.environ.items() if not key.startswith("CUDA_MPS_")}
+        # With no directory named, a job outside a slice would join the site's own MPS daemon.
+        env["CUDA_MPS_PIPE_DIRECTORY"] = str(self.directory / "no-daemon")
         env["GPUSLICE_STATE_DIR"] = str(self.directory / "state")
         env["PATH"] = f"{BIN}:{env['PATH']}"
         super().__init__(env)
@@ -64,7 +67,7 @@ class Node(Host):
         allowed = [uuid for uuid in free if uuid.startswith(self._wanted_gpu or "")]
         if not allowed:
             pytest.exit(f"--gpu {self._wanted_gpu} is none of {', '.join(free)}", 4)
-        self.all_gpus = list(free)
+        self.all_gpus = allowed
         return max(allowed, key=free.get)
 
     def describe(self):
@@ -147,14 +150,12 @@ class Node(Host):
             pytest.skip("nvidia-cuda-mps-control is not on PATH")
 
     def require_idle(self):
-        """For figures that others' work would distort."""
-        if any(not self._is_ours(pid) for pid in self.processes()):
+        """Call it before starting a job. It goes by memory, since a container hides others' PIDs."""
+        self.stop_agent()
+        try:
+            agent.wait_until(lambda: self.memory()["used"] < LESS_THAN_A_CONTEXT, timeout=3)
+        except TimeoutError:
             pytest.skip("other programs are on the GPU")
-
-    def _is_ours(self, pid):
-        with contextlib.suppress(OSError):
-            return os.fsencode(self.directory) in Path(f"/proc/{pid}/environ").read_bytes()
-        return False
 
     # Clearing up.
 

@@ -22,8 +22,7 @@ def state(job):
 
 @pytest.fixture
 def job(node):
-    node.stop_agent()
-    node.require_room()
+    node.require_idle()
     job = node.driver().init()
     if not job.eval("hasattr(cuda.raw, 'cuCheckpointProcessLock')"):
         pytest.skip("this driver has no checkpoint calls")

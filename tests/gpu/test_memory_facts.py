@@ -14,7 +14,6 @@ from support import GiB, KiB, MiB, Out
 
 @pytest.fixture(autouse=True)
 def _alone(node):
-    node.stop_agent()
     node.require_room()
     node.require_idle()
 

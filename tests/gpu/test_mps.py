@@ -43,5 +43,6 @@ def test_a_daemon_of_ones_own_starts_limits_and_stops(node, record):
         assert limits["thread_percentage"] == 50
     finally:
         node.clear()
-        mps("stop")
+        if not node.left_running:
+            mps("stop")
     assert mps("status", check=False).returncode == 3

@@ -62,10 +62,11 @@ def test_what_the_daemon_says(node, daemon, record, answer):
     at_init = lists()
     say(f"get_client_list {server}")
     client.init()
-    record(client=client.pid, after_init=at_init, after_context=lists())
+    moments = {"at cuInit": at_init, "at its first context": lists()}
+    record(client=client.pid, lists=moments)
     record(used_with_a_client=node.memory()["used"], client_memory=client.meminfo())
-    listed_at_init = client.pid in dict(at_init["MPSCompute"])
-    answer("mps_client_listed", "at cuInit" if listed_at_init else "at its first context")
+    listed = (when for when, seen in moments.items() if client.pid in dict(seen["MPSCompute"]))
+    answer("mps_client_listed", next(listed, "never under its own PID"))
     say("ps", "get_device_client_list", f"terminate_client {server} 1", "device_query")
     say(f"get_active_thread_percentage {server}", f"set_active_thread_percentage {server} 33.3")
     limit = f"device_pinned_mem_limit {server} 0"
