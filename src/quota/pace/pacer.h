@@ -1,4 +1,4 @@
-// Launch pacing, as the hooks see it. docs/internals/pacing.md says how it works.
+// Launch pacing, as the hooks see it. docs/internals/pacer.md says how it works.
 #pragma once
 
 #include "quota/process.h"
