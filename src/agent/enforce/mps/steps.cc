@@ -11,9 +11,9 @@
 namespace gpuslice {
 namespace {
 
-constexpr Milliseconds kStartPatience = 15s;
-constexpr Milliseconds kStopPatience = 4s;
-constexpr Milliseconds kCheckPatience = 3s;
+constexpr Milliseconds kStartTimeout = 15s;
+constexpr Milliseconds kStopTimeout = 4s;
+constexpr Milliseconds kCheckTimeout = 3s;
 constexpr Milliseconds kSecondLook = 3s;  // at a daemon that was silent, before it counts as hung
 constexpr Milliseconds kGlance = 300ms;   // at a daemon that was busy, and probably still is
 
@@ -35,7 +35,10 @@ std::string ManagedDaemon::record_path() const {
   return fmt::format("{}/{}.json", records_directory, record.gpus.front().uuid.text);
 }
 
-void ManagedDaemon::save() const { replace_file(record_path(), protocol::encode(record)); }
+void ManagedDaemon::save() const {
+  make_directory(records_directory, 0700);
+  replace_file(record_path(), protocol::encode(record));
+}
 
 std::string ManagedDaemon::with_log(const std::string& problem) const {
   std::string trouble = daemon.read_logs(logs_read).trouble;
@@ -70,8 +73,8 @@ void ManagedDaemon::bring_up(bool with_client) {
     launch.gpus.push_back(gpu.uuid.text);
     before.push_back(nvidia::read_memory(gpu));
   }
-  if (daemon.instance()) daemon.stop(Deadline(kStopPatience), 0ms);  // left over, with no record
-  daemon.start(launch, Deadline(kStartPatience));
+  if (daemon.instance()) daemon.stop(Deadline(kStopTimeout), 0ms);  // left over, with no record
+  daemon.start(launch, Deadline(kStartTimeout));
   if (with_client) {
     prove();
   } else {
@@ -110,7 +113,7 @@ void ManagedDaemon::find_server_in_nvml(const std::vector<nvidia::Reading>& befo
 }
 
 void ManagedDaemon::tear_down() {
-  daemon.stop(Deadline(kStopPatience), 0ms);
+  daemon.stop(Deadline(kStopTimeout), 0ms);
   std::vector<protocol::DaemonRecord::Gpu> unrestored;
   std::exception_ptr failure;
   for (std::size_t i = 0; i < gpus.size(); ++i) {
@@ -141,7 +144,7 @@ void ManagedDaemon::tear_down() {
 std::optional<std::vector<mps::Server>> ManagedDaemon::ask_for_servers() {
   const bool glancing = !std::exchange(unasked, {}).empty();
   try {
-    return daemon.servers(Deadline(glancing ? kGlance : kCheckPatience));
+    return daemon.servers(Deadline(glancing ? kGlance : kCheckTimeout));
   } catch (const Error& error) {
     if (error.code() == Code::kTimeout && glancing) return ask_for_servers();
     // A restart ends every client's work, so what is not the daemon's fault must not cause one. The

@@ -18,6 +18,9 @@ struct ManagedDaemon {
   std::string unasked;         // why no question could be put to the daemon, if none could
   std::string logged_trouble;  // It may come just before the fault shows.
   bool had_gpu_fault = false;  // The server has got over it, but its clients then had not.
+  // It goes on serving the clients that it has, but a new one could not attach, or would not get
+  // what it was granted. Give it no new job, and do not hold it against it that it turns them away.
+  bool unreachable = false;
 
   // Starts the daemon and a server. `with_client` also proves them with a real client.
   void bring_up(bool with_client);
@@ -29,13 +32,14 @@ struct ManagedDaemon {
   // Throws unless the daemon answers and its server is well. Costs the GPU nothing. One that cannot
   // be asked is judged by its processes and its log. Error(kSystem) says nothing about the daemon.
   void check();
+  // Writes the record, and makes its directory again if that has gone. It is quick.
+  void save() const;
 
   // `problem`, with MPS's own account of it.
   std::string with_log(const std::string& problem) const;
 
  private:
   std::string record_path() const;
-  void save() const;
   std::optional<std::vector<mps::Server>> ask_for_servers();
   void take_exclusive_mode();
   void find_server_in_nvml(const std::vector<nvidia::Reading>& before);
