@@ -94,7 +94,8 @@ class Gpu {
     for (std::deque<Operation>* stream : running_) {
       Operation& work = stream->front();
       ran_kernel |= !work.event;
-      if (work.spins() || (work.left -= time) > 0) continue;
+      if (!work.spins()) work.left -= time;
+      if (work.left > 0) continue;
       if (work.event) *work.event = end;
       if (!work.event) ++context.finished;
       stream->pop_front();

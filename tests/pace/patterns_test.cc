@@ -15,11 +15,6 @@ constexpr Costs kCostlyGpu{.latency = 4000, .event = 500, .context_switch = 25 *
 constexpr Nanos us(Nanos count) { return count * kMicrosecond; }
 constexpr Nanos ms(Nanos count) { return count * kMillisecond; }
 
-const Program kEagerStep{.kernels = {us(5)}, .host = us(6), .sync_every = 2000};
-const Program kHostBound{.kernels = {us(10)}, .host = us(48), .sync_every = 300};
-const Program kBatch{.sync_every = 100};
-const Program kServer{.kernels = {us(250)}, .sync_every = 20, .period = ms(25)};
-
 struct Result {
   std::vector<double> shares;
   double mean_step;  // of the first job, as are the rest
@@ -29,6 +24,11 @@ struct Result {
 
 class Patterns : public testing::TestWithParam<Costs> {
  protected:
+  const Program eager_step_{.kernels = {us(5)}, .host = us(6), .sync_every = 2000};
+  const Program host_bound_{.kernels = {us(10)}, .host = us(48), .sync_every = 300};
+  const Program batch_{.sync_every = 100};
+  const Program server_{.kernels = {us(250)}, .sync_every = 20, .period = ms(25)};
+
   static Result finish(Machine& machine, const Job& first, Nanos time) {
     machine.run_for(time / 4);
     const std::vector<double> shares = machine.measure(time);
@@ -48,12 +48,12 @@ class Patterns : public testing::TestWithParam<Costs> {
     return finish(machine, *started[0], time);
   }
 
-  // Two ranks on two GPUs, with four all-reduces in a step of 80 ms, and late in turn.
-  static Result train(Share share, Nanos late) {
+  // Two ranks with four all-reduces in a step of 80 ms, and late in turn.
+  static Result train(Share share, Nanos late, int second_gpu = 1) {
     Machine machine(1, GetParam());
     Collective collective;
     Job& job = machine.add_job(share);
-    for (const int gpu : {0, 1}) {
+    for (const int gpu : {0, second_gpu}) {
       machine.start(job, {.kernels = {us(200)},
                           .sync_every = 400,
                           .late = late,
@@ -82,26 +82,26 @@ TEST_P(Patterns, LongLaunchesGetTheirSharesInAnyMix) {
 }
 
 TEST_P(Patterns, TinyKernelsPayForWhatTheyRun) {
-  EXPECT_NEAR(run({{percent(25), kEagerStep}}).shares[0], 25, 3);
+  EXPECT_NEAR(run({{percent(25), eager_step_}}).shares[0], 25, 3);
 }
 
 TEST_P(Patterns, TinyKernelsUnderTheirShareAreNotSlowed) {
-  const double bare = run({{kNoLimit, kEagerStep}}).mean_step;
+  const double bare = run({{kNoLimit, eager_step_}}).mean_step;
   const Program light{.kernels = {us(50)}, .sync_every = 1, .period = ms(30)};
-  EXPECT_LT(run({{percent(90), kEagerStep}}).mean_step, 1.05 * bare);
-  EXPECT_LT(run({{percent(90), kEagerStep}, {percent(5), light}}).mean_step, 1.05 * bare);
+  EXPECT_LT(run({{percent(90), eager_step_}}).mean_step, 1.05 * bare);
+  EXPECT_LT(run({{percent(90), eager_step_}, {percent(5), light}}).mean_step, 1.05 * bare);
 }
 
 TEST_P(Patterns, AHostBoundJobRunsInABusyNeighboursTurns) {
-  const double bare = run({{kNoLimit, kHostBound}, {kNoLimit, kBatch}}).mean_step;
-  const Result result = run({{percent(25), kHostBound}, {percent(70), kBatch}});
+  const double bare = run({{kNoLimit, host_bound_}, {kNoLimit, batch_}}).mean_step;
+  const Result result = run({{percent(25), host_bound_}, {percent(70), batch_}});
   EXPECT_LT(result.mean_step, 1.25 * bare);
   EXPECT_NEAR(result.shares[1], 70, 3);
 }
 
 TEST_P(Patterns, AJobThatWaitsForEachKernelKeepsItsGuaranteeBesideABorrower) {
   const Program waits{.kernels = {us(200)}, .host = us(5), .sync_every = 1};
-  const Result result = run({{percent(60), waits}, {kNoLimit, kBatch}});
+  const Result result = run({{percent(60), waits}, {kNoLimit, batch_}});
   EXPECT_NEAR(result.shares[0], 60, 5);
   EXPECT_GT(result.shares[1], 30);
 }
@@ -120,9 +120,17 @@ TEST_P(Patterns, RanksTakeLittleLongerThanTheirShareExplains) {
   }
 }
 
+TEST_P(Patterns, SoDoRanksOnOneGpu) {
+  const double explained = 2 * train(kNoLimit, ms(40), 0).mean_step;
+  const Result result = train(percent(50), ms(40), 0);
+  EXPECT_LT(result.mean_step, 1.25 * explained);
+  EXPECT_LT(result.longest_step, 3 * explained);
+  EXPECT_NEAR(result.shares[0], 50, 3);
+}
+
 TEST_P(Patterns, AServerIsPromptBesideABatchJobThatTakesTheRest) {
-  const double alone = run({{kNoLimit, kServer}}).median_step;
-  const Result result = run({{burst(50), kServer}, {burst(50), kBatch}}, 8 * kSecond);
+  const double alone = run({{kNoLimit, server_}}).median_step;
+  const Result result = run({{burst(50), server_}, {burst(50), batch_}}, 8 * kSecond);
   EXPECT_LT(result.median_step, 1.2 * alone);
   EXPECT_GT(result.shares[1], 77.5);
 }
@@ -131,7 +139,7 @@ TEST_P(Patterns, RestsStayOutOfAProgramsOwnTimings) {
   Program tuner{.kernels = {us(300)}, .sync_every = 10};
   EXPECT_GT(run({{percent(25), tuner}}).longest_step, ms(30));
   tuner.is_timed = true;
-  const Result result = run({{percent(25), tuner}, {percent(70), kBatch}});
+  const Result result = run({{percent(25), tuner}, {percent(70), batch_}});
   EXPECT_LT(result.longest_step, ms(9));
   EXPECT_NEAR(result.shares[0], 25, 3);
 }

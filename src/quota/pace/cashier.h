@@ -25,9 +25,14 @@ class Cashier {
     const Nanos span = end - begin;
     const Nanos credible = 2 * stretch.price + turn_.crowd() * (2 * stretch.price + kHardwareSlice);
     const bool ran_dry = stretch.ran_dry && turn_.company().busy_siblings == 0;
-    const Nanos used = ran_dry || span > credible || is_visit(stretch.standing)
-                           ? less_strangers(std::min(stretch.advance, span), now)
-                           : scale(claim(begin, end, now), less_visits(span, stretch.price), span);
+    Nanos used = std::min(stretch.advance, span);
+    if (ran_dry || span > credible || is_visit(stretch.standing)) {
+      books_.account.measured_ns.fetch_add(used, kRelaxed);
+      if (!turn_.is_contested()) used = own_part(used, now);
+    } else {
+      const Nanos own = own_part(span, now);
+      used = scale(claim(begin, end, now), less_visits(own, stretch.price), own);
+    }
     book(stretch.standing, used, stretch.advance);
   }
 
@@ -36,11 +41,12 @@ class Cashier {
     book(sample.own.standing, used,
          std::clamp<Nanos>(sample.own.advance - sample.charged, 0, used));
     sample.charged += used;
+    if (!is_visit(sample.own.standing)) sample.excused += end - begin - own_part(end - begin, now);
   }
 
   void settle(Sample& sample, Nanos end, Nanos now) {
     // Beside other processes, the GPU has at least given this one an equal part of its time.
-    const Nanos length = std::max(end - sample.began, kMicrosecond);
+    const Nanos length = std::max(end - sample.began - sample.excused, kMicrosecond);
     const int others = std::max(1, turn_.crowd());
     const Nanos certain = (length - others * kHardwareSlice) / (1 + others);
     const Nanos known = sample.is_new ? 0 : sample.own.price;
@@ -55,11 +61,12 @@ class Cashier {
     const bool is_alone =
         turn_.crowd() == 0 && !turn_.is_contested() && !strangers.are_present(now);
     price.doubts = !is_alone && own > likely ? price.doubts + 1 : 0;
-    if (sample.stalled && books_.stalls.has_ranks(now)) {
+    if (sample.was_overdue && books_.stalls.has_ranks(now)) {
       // If the wait for the latest pass counted, each such wait would lengthen the next.
       const Nanos passed_at = books_.stalls.released_at.load(kRelaxed);
       price.learn(passed_at > 0 && passed_at < end ? std::min(own, end - passed_at) : own);
       price.mean = price.least;  // How long a rank waited says nothing of the next time.
+      price.has_waited = true;
     } else if (!sample.slow_call) {
       price.learn(price.doubts > 0 && price.doubts < kMostDoubts ? likely : own);
     }
@@ -90,19 +97,21 @@ class Cashier {
     return standing == Standing::kVisiting && turn_.is_contested();
   }
 
-  // What the job has not yet paid for in an interval. If a rival's kernels have outlasted their
-  // turn, the GPU is taken to serve each busy process equally.
-  Nanos claim(Nanos begin, Nanos end, Nanos now) {
-    const Nanos measured = books_.account.timeline.claim(begin, end, now);
+  // The job's part of a measured time. If a rival's kernels have outlasted their turn, the GPU is
+  // taken to serve each busy process equally.
+  Nanos own_part(Nanos time, Nanos now) const {
     const int own = 1 + turn_.company().busy_siblings;
-    const Nanos part = less_strangers(measured, now) * own / (own + turn_.company().busy_rivals);
-    if (part < measured) intruded_at = now;
-    return std::max(part, measured / kGreatestDiscount);
+    const Nanos part = turn_.is_contested() ? time * own / (own + turn_.company().busy_rivals)
+                                            : strangers.own_part(time, now);
+    return std::max(part, time / kGreatestDiscount);
   }
 
-  Nanos less_strangers(Nanos time, Nanos now) {
-    books_.account.measured_ns.fetch_add(time, kRelaxed);
-    return turn_.is_contested() ? time : strangers.own_part(time, now);
+  // What the job has not yet paid for in an interval.
+  Nanos claim(Nanos begin, Nanos end, Nanos now) {
+    const Nanos measured = books_.account.timeline.claim(begin, end, now);
+    books_.account.measured_ns.fetch_add(measured, kRelaxed);
+    if (own_part(measured, now) < measured) intruded_at = now;
+    return own_part(measured, now);
   }
 
   // Visitors say how much they used but not when, so it is taken off whatever ran over its price.

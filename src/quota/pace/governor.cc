@@ -95,11 +95,11 @@ std::optional<Permit> Governor::decide(const Attempt& attempt) {
   const bool hurries = is_waking_ && !is_long && credit_.balance() > kSpareCredit;
   const bool visits = !in_turn && place && !is_borrowing(place) && !turn_.bars_visits() &&
                       (!is_heavy(now) || hurries || (!is_long && books_.stalls.has_ranks(now)));
-  const bool has_room = (starts - now < horizon(now) || !is_heavy(now) || hurries) &&
-                        lane.new_kernels < kNewKernelsInFlight &&
-                        (!meter_.is_full() || meter_.drains_at() <= now);
-  if (!(in_turn || visits || timing_left_ > 0) || (price.key != 0 && !has_room))
-    return std::nullopt;
+  const bool has_room =
+      (starts - now < (visits ? kLongestVisit : horizon(now)) || !is_heavy(now) || hurries) &&
+      lane.new_kernels < kNewKernelsInFlight && (!meter_.is_full() || meter_.drains_at() <= now);
+  const bool has_leave = in_turn || visits || timing_left_ > 0;
+  if (!has_leave || (price.key != 0 && !has_room)) return std::nullopt;
   return permit(attempt, visits ? Standing::kVisiting : Standing::kInTurn);
 }
 

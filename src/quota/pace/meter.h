@@ -78,10 +78,11 @@ struct Sample {
   Nanos first_since;    // 0 until it is seen to be first in its lane
   Nanos began;          // 0 until it is seen to have started
   Nanos reported_to;
-  Nanos charged;  // for the Cashier's use
+  Nanos charged, excused;  // for the Cashier's use
   bool is_new;
   bool slow_call;  // its events also span a long call, such as one that loaded the kernel
-  bool stalled;    // it was in flight when a kernel was overdue
+  bool was_overdue;
+  bool stalled;  // it was in flight when a kernel was overdue
 };
 
 // An unmeasured launch ran, but the driver refused one of its events, so its price stands.

@@ -19,6 +19,7 @@ struct Price {
   int runs;         // that have been measured, up to 2
   int erratic_for;  // this many more runs, since one was long
   int doubts;       // how many runs in a row may have been stretched by another process
+  bool has_waited;  // for another rank
   bool was_suspected;
   bool call_was_slow;  // the launching call itself, the last time
 

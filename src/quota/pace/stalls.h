@@ -50,15 +50,9 @@ class Stalls {
                                                     : std::min(lane.overdue / 64, kNoteLife);
     const bool is_stuck = lane.overdue > kStallOfOwnLane + patience &&
                           now - passed_at_ >= std::max(spacing, 4 * price.mean);
-    // A rank that goes further than the kernel needs will in turn be left to spin. So in a rest,
-    // passes start one at a time, and run ahead by only a part of what has been passed. Each
-    // reversal is then shorter than the last.
-    if (now - std::max(passed_at_, meter_.drains_at()) > kSlowestReport / 2) passed_work_ = 0;
-    const Nanos ahead = is_resting ? passed_work_ / 3 - price.expected() : kHorizonOfRanks;
-    if (!is_stuck && !is_awaited(lane, patience, std::clamp<Nanos>(ahead, 0, kHorizonOfRanks), now))
-      return false;
+    if (!is_stuck && !is_awaited(lane, patience, is_resting, now)) return false;
     passed_at_ = now;
-    passed_work_ += price.expected();
+    passed_waiter_ = price.has_waited || price.runs == 0;
     return true;
   }
 
@@ -95,15 +89,16 @@ class Stalls {
   static constexpr Nanos kNoteLife = 50 * kMillisecond;
   static constexpr Nanos kSlowestReport = 10 * kMillisecond;
 
-  // Whether an overdue kernel has outlasted all that this process has launched, but for `ahead`.
-  bool is_awaited(const Lane& lane, Nanos patience, Nanos ahead, Nanos now) {
+  // A rank that goes further than the overdue kernel needs will in turn be left to spin. So in a
+  // rest, passes stop at a kernel that has been seen to wait, until the other has outlasted it.
+  bool is_awaited(const Lane& lane, Nanos patience, bool is_resting, Nanos now) {
     const Nanos reported_at = board_.reported_at.load(kRelaxed);
-    const bool is_news = is_within(reported_at, kSlowestReport, now) &&
-                         (is_stalled() || reported_at != reported_at_);
-    const Nanos ends = is_stalled() ? std::max(passed_at_, lane.free_at)
-                                    : std::max(passed_at_, meter_.drains_at()) - ahead;
-    if (!is_news || board_.outlasted <= ends ||
-        board_.overdue <= patience + (is_stalled() ? kStallOfOwnProcess : 0))
+    if (!is_within(reported_at, kSlowestReport, now)) return false;
+    if (board_.overdue <= patience + (is_stalled() ? kStallOfOwnProcess : 0)) return false;
+    if (!is_stalled() && reported_at == reported_at_) return false;  // Its own, and over.
+    const Nanos ends = std::max(passed_at_, is_stalled() ? lane.free_at : meter_.drains_at());
+    const bool is_careful = is_stalled() || (is_resting && passed_waiter_);
+    if (ends >= (is_careful ? board_.outlasted.load() : reported_at + 2 * kHorizonOfRanks))
       return false;
     board_.ranks_seen_at = board_.released_at = now;
     return true;
@@ -114,7 +109,7 @@ class Stalls {
   std::optional<Nanos> stalled_since_;
   Nanos reported_at_ = 0;
   Nanos passed_at_ = 0;
-  Nanos passed_work_ = 0;  // in this run of passes
+  bool passed_waiter_ = false;
 };
 
 }  // namespace gpuslice::quota::pace
