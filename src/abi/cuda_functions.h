@@ -51,6 +51,7 @@ CUresult cuCtxFromGreenCtx(CUcontext*, CUgreenCtx);
 CUresult cuEventCreate(CUevent*, unsigned);
 CUresult cuEventDestroy_v2(CUevent);
 CUresult cuEventElapsedTime(float*, CUevent, CUevent);
+CUresult cuEventElapsedTime_v2(float*, CUevent, CUevent);
 CUresult cuEventQuery(CUevent);
 CUresult cuEventRecord(CUevent, CUstream);
 CUresult cuEventRecord_ptsz(CUevent, CUstream);

@@ -176,6 +176,19 @@ def test_a_rest_comes_before_the_event_that_starts_a_timing(machine, tmp_path, r
     assert job.ok("cuEventElapsedTime", Out("f"), start, end) >= 6
 
 
+@pytest.mark.parametrize("read", ["cuEventElapsedTime", "cuEventElapsedTime_v2"])
+def test_a_stray_event_misleads_only_until_a_time_is_read(machine, tmp_path, read):
+    job = limited(machine(), tmp_path / "job", 5)
+    stray, start, end = (job.ok("cuEventCreate", Out(), 0) for _ in range(3))
+    for event in (stray, start, end):
+        spin_for(job, 2)
+        job.ok("cuEventRecord", event, 0)
+    job.ok("cuEventSynchronize", end)
+    job.ok(read, Out("f"), start, end)
+    job.eval(f"seconds(1, lambda: launch(spin, {100 * MS}))")
+    assert job.eval(f"seconds(1, lambda: must('cuEventRecord', {start}, 0))") > 0.5
+
+
 def test_time_that_a_stream_spends_on_the_host_between_short_kernels_is_not_charged(machine):
     job = in_slice(machine(), "job", "--compute", "90%")
     job.eval(

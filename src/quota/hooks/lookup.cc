@@ -24,6 +24,7 @@ namespace {
   X(cuCtxSynchronize_v2) X(cuDeviceGraphMemTrim) X(cuDevicePrimaryCtxRelease) \
   X(cuDevicePrimaryCtxRelease_v2) X(cuDevicePrimaryCtxReset) X(cuDevicePrimaryCtxReset_v2) \
   X(cuDevicePrimaryCtxRetain) X(cuDeviceTotalMem) X(cuDeviceTotalMem_v2) X(cuEventCreate) \
+  X(cuEventElapsedTime) X(cuEventElapsedTime_v2) \
   X(cuEventRecord) X(cuEventRecordWithFlags) X(cuEventRecordWithFlags_ptsz) X(cuEventRecord_ptsz) \
   X(cuEventSynchronize) X(cuFuncLoad) X(cuGetProcAddress) X(cuGetProcAddress_v2) \
   X(cuGraphExecDestroy) X(cuGraphInstantiate) X(cuGraphInstantiateWithFlags) \

@@ -39,9 +39,10 @@ class Governor {
   void launched(Sample& sample, Outcome outcome) { meter_.close(sample, outcome); }
   // The program is about to record an event that has a time. True if that seems to be the first of
   // a pair; the caller then asks leave with no kernel, so that any wait comes before the event.
-  bool begins_timing() {
+  bool begins_timing() { return launched_at_ < end_timing(); }
+  Nanos end_timing() {
     timing_left_ = 0;
-    return launched_at_ < std::exchange(timing_began_, kNever);
+    return std::exchange(timing_began_, kNever);
   }
 
   // Measures, and keeps or hands on the turn.

@@ -170,6 +170,12 @@ GpuPacer* pacer_of(Process& process, CUstream stream, Stream& named) {
   return &watcher->pacers()[gpu->device()];
 }
 
+void tell_each(auto method, auto... arguments) {
+  const KeepErrno keep;
+  if (const Watcher* watcher = Watcher::running())
+    for (GpuPacer& pacer : watcher->pacers()) pacer.locked(method, arguments...);
+}
+
 }  // namespace
 
 void started(Process& process) {
@@ -226,12 +232,8 @@ void timed_event_ahead(Process& process, CUstream stream) {
   if (needs_watcher) Watcher::running()->poke();
 }
 
-void context_ending(CUcontext context) {
-  const KeepErrno keep;
-  if (const Watcher* watcher = Watcher::running()) {
-    for (GpuPacer& pacer : watcher->pacers()) pacer.locked(&Governor::forget, context);
-  }
-}
+void timing_ended() { tell_each(&Governor::end_timing); }
+void context_ending(CUcontext context) { tell_each(&Governor::forget, context); }
 
 // NVIDIA says that a reset destroys all of the process's resources on the GPU.
 void primary_context_ending(const Gpu& gpu) {

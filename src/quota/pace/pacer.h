@@ -42,6 +42,8 @@ class PacedLaunch {
 // The program is about to record an event that has a time. If that begins a timing, waits now, so
 // that the launches being timed need not.
 void timed_event_ahead(Process& process, CUstream stream);
+// The latest such event has turned out to be the end of a timing.
+void timing_ended();
 
 // The driver is about to be asked to destroy the context, and may yet refuse.
 void context_ending(CUcontext context);
