@@ -12,10 +12,15 @@ namespace {
 // Charged for a context when nobody in the job could measure one. See docs/reference/memory.md.
 constexpr std::uint64_t kContextEstimate = 300 * kMiB;
 
-// A context is mostly a stack for each thread that the GPU can run at once. These make a bound that
-// is a little above the sizes that have been reported. docs/reference/memory.md states it.
+// A context is mostly a stack for each thread that the GPU can run at once. The stacks alone are a
+// lower bound, and the other two make one that is a little above the sizes that have been reported.
+// docs/reference/memory.md states both.
+constexpr std::uint64_t kStackPerThread = 1024;
 constexpr std::uint64_t kContextPerThread = 2048;
 constexpr std::uint64_t kContextBase = 64 * kMiB;
+
+// The driver takes up to 13 MiB in nobody's name. A neighbour would have a context, which is more.
+constexpr std::uint64_t kMostInNobodysName = 16 * kMiB;
 
 // For how many calls in a row, and how much memory, the GPU's total may stand in for the process
 // list. docs/internals/memory.md states both.
@@ -35,6 +40,15 @@ std::optional<std::uint64_t> reserved_by(const Reservoir& reservoir, CUdevice de
                               : REAL(cuDeviceGetGraphMemAttribute)(
                                     device, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, &bytes);
   return result == CUDA_SUCCESS ? std::optional(bytes) : std::nullopt;
+}
+
+bool has_neighbours(std::uint64_t remainder) { return remainder > kMostInNobodysName; }
+
+// Drivers that give no figures give zero for everybody.
+bool has_figures(const Listing& listing) {
+  return std::ranges::any_of(listing.processes, [](const ListedProcess& process) {
+    return process.bytes.value_or(0) != 0;
+  });
 }
 
 }  // namespace
@@ -85,14 +99,19 @@ void Gpu::measure_if_changed() {
   if (!is_unchanged || !may_skip_list()) measure();
 }
 
-std::uint64_t Gpu::measure_since(Remainder before) {
+std::uint64_t Gpu::measure_since(Remainder before, Code made) {
   const Remainder after = before ? remainder() : std::nullopt;
-  if (!before || !after || !may_skip_list()) return measure();
+  if (!before || !after) return measure();
+  const auto measure_or_infer = [&] {
+    const std::uint64_t excess = measure();
+    return has_figure() ? excess : infer_code(*before, *after, made);
+  };
+  if (!has_figure() || !may_skip_list()) return measure_or_infer();
   // A fall is a neighbour's doing. It is not refunded, but it brings the next list nearer.
   const auto change = static_cast<std::int64_t>(*after - *before);
   const std::uint64_t rise = std::max<std::int64_t>(change, 0);
   unconfirmed_ += std::abs(change);
-  if (unconfirmed_ > kMaxUnconfirmed || !is_granted(rise)) return measure();
+  if (unconfirmed_ > kMaxUnconfirmed || !is_granted(rise)) return measure_or_infer();
   overhead_ += rise;
   note_peak();
   // It has used up room, as an allocation does. A measurement that was due stays due.
@@ -100,6 +119,25 @@ std::uint64_t Gpu::measure_since(Remainder before) {
        !next_measurement_.compare_exchange_weak(next, minus(next, rise));) {
   }
   return 0;
+}
+
+// Returns the cost, and charges nothing, if it does not fit.
+std::uint64_t Gpu::infer_code(std::uint64_t before, std::uint64_t after, Code made) {
+  const auto change = static_cast<std::int64_t>(after - before);
+  if (change < 0) refund_inferred(inferred_code_.remove(made.key, -change));  // a lowered limit
+  const std::uint64_t bytes =
+      inferred_code_.weigh(std::max<std::int64_t>(change, 0), has_neighbours(before));
+  if (bytes == 0) return 0;
+  if (!is_granted(bytes) && !(trim_pools() && is_granted(bytes))) return bytes;
+  overhead_ += bytes;
+  inferred_code_.add(made, bytes);
+  note_peak();
+  return 0;
+}
+
+// A figure that has come since has replaced the inferred charges, and shows the release by itself.
+void Gpu::refund_inferred(std::uint64_t bytes) {
+  if (!has_figure()) set_overhead(overhead_ - std::min(bytes, minus(overhead_, context_bytes_)));
 }
 
 // Nothing if NVML does not say what this process holds. It may have been down when the context was
@@ -126,14 +164,19 @@ std::uint64_t Gpu::managed() const {
 }
 
 // Nothing if the figure is too small to have all the tracked memory in it, and so is not whole.
-std::optional<std::uint64_t> Gpu::overhead_in(std::uint64_t figure, std::uint64_t tracked) const {
+std::optional<std::uint64_t> Gpu::overhead_in(std::uint64_t figure, std::uint64_t tracked) {
   // NVML is reported to leave managed memory out. That is assumed, unless the overhead as it was
-  // is much better explained by a figure that has it in.
+  // is much better explained by a figure that has it in. The overhead may then change by any
+  // amount, so that finding stands until there is more managed memory to test it with.
   const std::uint64_t managed = std::min(this->managed(), tracked);
-  if (figure >= tracked) {
+  if (figure >= tracked && managed != 0) {
     const std::uint64_t rest = figure - tracked;
-    if (std::max(rest, overhead_) - std::min(rest, overhead_) < managed / 2) return rest;
+    if (std::max(rest, overhead_) - std::min(rest, overhead_) < managed / 2) {
+      managed_in_figure_ = std::max(managed_in_figure_, managed);
+    }
+    if (managed <= managed_in_figure_) return rest;
   }
+  managed_in_figure_ = 0;
   const std::uint64_t pinned = tracked - managed;
   return figure >= pinned ? std::optional(figure - pinned) : std::nullopt;
 }
@@ -211,11 +254,20 @@ std::uint64_t Gpu::estimate_context() {
   return std::min(kContextEstimate, room() / 2 / kBlock * kBlock);
 }
 
+std::uint64_t Gpu::attribute(CUdevice_attribute name) const {
+  int value = 0;
+  REAL(cuDeviceGetAttribute)(&value, name, device_);
+  return value;
+}
+
+std::uint64_t Gpu::smallest_context() const {
+  return attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) *
+         attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR) * kStackPerThread;
+}
+
 std::uint64_t Gpu::largest_context() const {
-  int sms = 0;
-  int threads = 0;
-  REAL(cuDeviceGetAttribute)(&sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device_);
-  REAL(cuDeviceGetAttribute)(&threads, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, device_);
+  const std::uint64_t sms = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+  const std::uint64_t threads = attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR);
   // MPS may show only some of the SMs, none of which has more than 128 cores.
   const std::uint64_t all_sms =
       std::max<std::uint64_t>(sms, count_cores(terms().uuid.data()).value_or(0) / 128);
@@ -223,12 +275,15 @@ std::uint64_t Gpu::largest_context() const {
 }
 
 // With no figure for the process, a context costs what the GPU's total rose by as it was made. That
-// includes what the neighbours took meanwhile, so it is believed only as far as a context can go.
-std::uint64_t Gpu::infer_context(Remainder before) {
-  const Remainder after = before ? remainder() : std::nullopt;
-  if (!before || !after || *after - *before > size_) return estimate_context();
+// includes what the neighbours took or freed meanwhile, so it is believed only within the sizes
+// that a context can have.
+std::uint64_t Gpu::infer_context(std::uint64_t before, std::uint64_t after) {
+  const std::uint64_t rise = after - before;
+  if (rise > size_ || (rise < smallest_context() && has_neighbours(before))) {
+    return estimate_context();
+  }
   const std::uint64_t largest = largest_context();
-  const std::uint64_t bytes = std::min(*after - *before, measured_context().value_or(largest));
+  const std::uint64_t bytes = std::min(rise, measured_context().value_or(largest));
   if (bytes < largest) record().context_size = bytes + 1;
   return bytes;
 }
@@ -263,10 +318,14 @@ Gpu::ContextCharge Gpu::add_context(const Listing& before, const Listing& after,
     const std::uint64_t rest =
         earlier != nullptr && earlier->bytes <= used ? earlier->bytes.value_or(0) : held;
     charge.bytes = minus(used.value_or(0), rest);
-    if (pid && is_first && held == 0 && is_new) record().context_size = charge.bytes + 1;
+    if (pid && is_first && rest == 0 && is_new) record().context_size = charge.bytes + 1;
+  } else if (const Remainder now = is_new ? remainder() : std::nullopt; now && before_context_) {
+    // A neighbour's exit can leave the total as it was, so that alone does not bear out a zero.
+    if (used == 0 && now == before_context_ && has_figures(after)) record().context_size = 1;
+    charge.bytes = infer_context(*before_context_, *now);
+    is_measured = used == 0 && measured_context() == 0;
   } else {
-    charge.bytes = infer_context(is_new ? before_context_ : std::nullopt);
-    is_measured = used == 0 && charge.bytes == 0;  // A zero is believed if the total bears it out.
+    charge.bytes = estimate_context();
   }
 
   ++contexts_;
@@ -292,16 +351,20 @@ void Gpu::report_context(std::uint64_t bytes, std::optional<std::uint32_t> pid) 
   } else if (!std::exchange(has_warned, true)) {
     log(Level::kWarning,
         "cannot tell from NVML how much of %s is this process's; charging an estimate of %s for "
-        "its context. The cap holds, but loaded code may go uncounted",
+        "its context. The cap holds, but loaded code is counted only roughly",
         terms().uuid.data(), size_text(bytes).data());
   }
 }
 
-void Gpu::remove_context(std::uint64_t bytes) {
+void Gpu::remove_context(CUcontext handle, std::uint64_t bytes) {
+  refund_inferred(inferred_code_.remove_all_of(handle));
   context_bytes_ -= bytes;
   bare_context_ = 0;
   set_overhead(minus(overhead_, bytes));
-  if (--contexts_ == 0) source.view().slot().context_mask &= ~(1U << record_index_);
+  if (--contexts_ == 0) {
+    inferred_code_ = {};
+    source.view().slot().context_mask &= ~(1U << record_index_);
+  }
   measure();
 }
 

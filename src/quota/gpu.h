@@ -6,12 +6,14 @@
 //
 // That figure is in NVML's process list, which is slow. The GPU's total in use is quick to read,
 // but has the neighbours in it. So the total says when the list is worth reading, and stands in for
-// it for a while; only the list can have a call refused.
+// it for a while; only the list can have a call refused. Where the list has no figure for the
+// process, the total is all there is.
 #pragma once
 
 #include "abi/cuda.h"
 #include "ledger/account.h"
 #include "quota/identity.h"
+#include "quota/inferred_code.h"
 #include "quota/source.h"
 
 namespace gpuslice::quota {
@@ -114,9 +116,18 @@ class Gpu {
   Remainder remainder() const;
 
   // The same as measure(), but usually quicker, after a call that has made the driver take memory.
-  // `before` is from begin_overhead(), just before that call.
-  Remainder begin_overhead() const { return has_figure() ? remainder() : std::nullopt; }
-  std::uint64_t measure_since(Remainder before);
+  // `before` is from begin_overhead(), just before that call, and `made` is what it made.
+  Remainder begin_overhead() const { return contexts_ != 0 ? remainder() : std::nullopt; }
+  std::uint64_t measure_since(Remainder before, Code made);
+
+  // Call before the driver gives overhead back: once it has, the figure would no longer show
+  // whether new managed memory is in it.
+  void begin_release() {
+    if (managed() > managed_in_figure_) measure();
+  }
+
+  // Refunds what the code with this handle was charged with no figure, if anything.
+  void forget_code(std::uint64_t key) { refund_inferred(inferred_code_.remove(key)); }
 
   // The driver may take memory soon: measure at the next allocation or query. Needs no lock.
   void expect_overhead() { next_measurement_.store(0, std::memory_order_relaxed); }
@@ -137,7 +148,7 @@ class Gpu {
   // Charges a context that has just been created, given the listings from around its creation.
   // One that is not new may hold allocations already, and so tells nothing of a context's size.
   ContextCharge add_context(const Listing& before, const Listing& after, bool is_new);
-  void remove_context(std::uint64_t bytes);
+  void remove_context(CUcontext handle, std::uint64_t bytes);
 
   Reservoir& graph_memory() { return graph_memory_; }
   void add_reservoir(Reservoir& reservoir);
@@ -176,15 +187,19 @@ class Gpu {
   [[gnu::cold]] void measure_if_changed();
   bool may_skip_list();
   std::optional<std::uint64_t> read_figure();
-  std::optional<std::uint64_t> overhead_in(std::uint64_t figure, std::uint64_t tracked) const;
+  std::optional<std::uint64_t> overhead_in(std::uint64_t figure, std::uint64_t tracked);
   std::uint64_t managed() const;
   bool charge_regardless(std::uint64_t bytes);
   bool set_overhead(std::uint64_t bytes);
   std::uint64_t room();
   std::optional<std::uint64_t> measured_context() const;
   std::uint64_t estimate_context();
+  std::uint64_t attribute(CUdevice_attribute name) const;
+  std::uint64_t smallest_context() const;
   std::uint64_t largest_context() const;
-  std::uint64_t infer_context(Remainder before);
+  std::uint64_t infer_context(std::uint64_t before, std::uint64_t after);
+  std::uint64_t infer_code(std::uint64_t before, std::uint64_t after, Code made);
+  void refund_inferred(std::uint64_t bytes);
   void report_context(std::uint64_t bytes, std::optional<std::uint32_t> pid) const;
 
   LiveTerms& terms_;
@@ -202,6 +217,8 @@ class Gpu {
   std::uint64_t bare_context_ = 0;   // with several candidates: the best lower bound on one's size
   unsigned contexts_ = 0;
   std::uint64_t managed_ = 0;
+  std::uint64_t managed_in_figure_ = 0;  // how much there was when a figure last proved to have it
+  InferredCode inferred_code_;
   bool is_listed_as_client_ = false;
   Remainder before_context_;
   Remainder measured_remainder_;   // at the last measurement, if that was sharp

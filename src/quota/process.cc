@@ -32,7 +32,10 @@ void Process::count_synchronisation() {
   for (Gpu& gpu : gpus()) gpu.expect_overhead();
 }
 
-Process::Excess Process::measure_all() { return measure_since({}); }
+void Process::measure_all() {
+  const Locked locked(lock);
+  for (Gpu& gpu : gpus()) gpu.measure();
+}
 
 Process::Remainders Process::begin_overhead() {
   Remainders before;
@@ -41,13 +44,24 @@ Process::Remainders Process::begin_overhead() {
   return before;
 }
 
-Process::Excess Process::measure_since(const Remainders& before) {
+Process::Excess Process::measure_since(const Remainders& before, Code made) {
   Excess excess;
   const Locked locked(lock);
   for (Gpu& gpu : gpus()) {
-    if (const std::uint64_t bytes = gpu.measure_since(before[gpu.device()])) excess = {&gpu, bytes};
+    const std::uint64_t bytes = gpu.measure_since(before[gpu.device()], made);
+    if (bytes != 0) excess = {&gpu, bytes};
   }
   return excess;
+}
+
+void Process::begin_release() {
+  const Locked locked(lock);
+  for (Gpu& gpu : gpus()) gpu.begin_release();
+}
+
+void Process::forget_code(std::uint64_t key) {
+  const Locked locked(lock);
+  for (Gpu& gpu : gpus()) gpu.forget_code(key);
 }
 
 void Process::report_once(CUresult error) {
@@ -109,7 +123,9 @@ CUresult Process::charge_context(Context& context, const Listing* listed) {
 
 void Process::refund_context(Context& context) {
   allocations.refund_all(context);
-  if (std::exchange(context.is_charged, false)) context.gpu->remove_context(context.bytes);
+  if (std::exchange(context.is_charged, false)) {
+    context.gpu->remove_context(context.handle, context.bytes);
+  }
   if (!context.is_primary) context.handle = nullptr;
 }
 

@@ -76,13 +76,17 @@ class Process {
     std::uint64_t bytes = 0;
   };
 
-  // Measures every GPU, and returns one where new overhead has broken the cap, if there is one.
-  Excess measure_all();
+  void measure_all();
 
-  // The same, but usually quicker, around a call that makes the driver take memory.
+  // The same, but usually quicker, around a call that makes the driver take memory. Returns a GPU
+  // where that has broken the cap, if there is one.
   using Remainders = std::array<Gpu::Remainder, ledger::kMaxGpus>;
   Remainders begin_overhead();
-  Excess measure_since(const Remainders& before);
+  Excess measure_since(const Remainders& before, Code made);
+
+  // Gpu's, for every GPU.
+  void begin_release();
+  void forget_code(std::uint64_t key);
 
   template <typename Step>
   auto locked(Step step) {
@@ -173,12 +177,12 @@ CUresult if_running(Plain plain, Limited limited) {
 }
 
 // Makes a call for which the driver takes memory without saying how much. If that turns out not to
-// fit, calls `undo()` and refuses it.
-template <typename Call, typename Undo>
-CUresult admit_overhead(Process& process, const char* purpose, Call call, Undo undo) {
+// fit, calls `undo()` and refuses it. After the call, `made()` gives the Code that it made.
+template <typename Call, typename Made, typename Undo>
+CUresult admit_overhead(Process& process, const char* purpose, Call call, Made made, Undo undo) {
   const Process::Remainders before = process.begin_overhead();
   if (const CUresult error = call()) return error;
-  const Process::Excess excess = process.measure_since(before);
+  const Process::Excess excess = process.measure_since(before, made());
   if (excess.gpu == nullptr) return CUDA_SUCCESS;
   undo();
   process.measure_all();

@@ -4,7 +4,7 @@ import struct
 import subprocess
 
 import pytest
-from support import GiB, MiB, Out
+from support import GiB, MiB, Out, wait_until
 from support.nvml import WORLDS
 
 OOM = 2
@@ -98,6 +98,68 @@ def test_with_no_figure_a_neighbour_cannot_make_a_context_cost_just_anything(
     assert used(job) == charged
 
 
+@pytest.mark.parametrize("hidden", [CONTEXT, CONTEXT - 50 * MiB])
+@pytest.mark.parametrize("figures", ["zero", "unavailable"])
+def test_a_neighbours_exit_does_not_make_contexts_free(figures, hidden, machine, new_slice):
+    host = machine(nvml_figures=figures, context_memory=hidden)
+    sliced = new_slice(host, CAP)
+    stays, leaves = host.job().init(), host.job().init()
+    host.set(context_memory=CONTEXT, context_time="2s")
+    job = sliced.job()
+    job.ok("cuInit", 0)
+    job.send(f"call('cuCtxCreate_v2', {Out()}, 0, 0)")
+    wait_until(lambda: sliced.used() != 0, "the context to be announced")
+    leaves.exit()
+    assert job.receive()[0] == 0
+    assert used(job) == ESTIMATE
+    host.set(context_time=0)
+    sliced.job().init()
+    assert used(job) == ESTIMATE + CONTEXT
+    assert stays.try_alloc(MiB) == 0
+
+
+@pytest.mark.parametrize("size", [10 * MiB, 200 * MiB])
+@everywhere
+def test_loaded_code_stops_at_the_cap_and_is_refunded(world, size, machine, new_slice):
+    host = machine(**world.knobs, context_memory=CONTEXT, module_memory=size)
+    host.job().init()
+    sliced = new_slice(host, GiB)
+    job = sliced.job(*world.prefix).init()
+    made = job.eval(f"[call('cuModuleLoadData', {Out()}, '.entry k()') for _ in range(70)]")
+    assert made[-1][0] == OOM
+    doubted = 0 if world.has_figures else max(size - 32 * MiB, 0)  # of the first large rise
+    assert host.held() - CONTEXT - doubted == sliced.used() > GiB - size
+    for result, module in made:
+        assert result == OOM or job.call("cuModuleUnload", module)[0] == 0
+    assert used(job) == CONTEXT
+
+
+def test_with_no_figure_a_limit_a_graph_and_a_contexts_code_come_and_go(machine, new_slice):
+    costs = {"context_memory": CONTEXT, "module_memory": 20 * MiB, "graph_exec_memory": 6 * MiB}
+    host = machine(nvml_pids="one", unlisted_memory=0, **costs)
+    job = new_slice(host, CAP).job().init()
+    heap = 2
+    assert job.call("cuCtxSetLimit", heap, CAP)[0] == OOM
+    for size in (GiB, 100 * MiB):
+        job.ok("cuCtxSetLimit", heap, size)
+        assert used(job) == host.held() > CONTEXT
+    before = used(job)
+    graph = job.ok("cuGraphInstantiateWithFlags", Out(), job.ok("cuGraphCreate", Out(), 0), 0)
+    assert used(job) == before + 6 * MiB
+    job.ok("cuGraphExecDestroy", graph)
+    second = job.ok("cuCtxCreate_v2", Out(), 0, 0)
+    job.kernel()
+    job.ok("cuCtxDestroy_v2", second)
+    assert used(job) == host.held() == before
+
+
+def test_with_no_figure_a_neighbours_leap_during_a_load_costs_little(machine, new_slice, meddled):
+    host = machine(nvml_pids="one", context_memory=CONTEXT)
+    job = new_slice(host, CAP).job(**meddled(host, 6 * GiB)).init()
+    job.kernel()
+    assert used(job) == LARGEST_CONTEXT + 32 * MiB
+
+
 def test_a_figure_that_drops_to_zero_lifts_nothing(machine, new_slice):
     sliced = new_slice(machine(context_memory=CONTEXT, module_memory=200 * MiB), CAP)
     job = sliced.job().init()
@@ -127,6 +189,30 @@ def test_managed_memory_is_charged_once_and_hides_no_code(way, listing, machine,
     job.kernel()
     job.ok("cuCtxSynchronize")
     assert used(job) == sliced.machine.held()
+
+
+@pytest.mark.parametrize("listing", ["omitted", "counted"])
+@pytest.mark.parametrize("released", ["managed", "plain", "plain on a busy stream", "code"])
+def test_managed_memory_is_charged_once_after_a_release(released, listing, machine, new_slice):
+    sliced = new_slice(machine(nvml_managed=listing, module_memory=GiB), 8 * GiB)
+    job = sliced.job().init()
+    module = job.ok("cuModuleLoadData", Out(), ".entry k()")
+    meet = job.kernel("sim_meet")
+    managed = released == "managed"
+    address = job.ok("cuMemAllocManaged", Out(), GiB, 1) if managed else job.alloc(GiB)
+    job.ok("cuMemAllocManaged", Out(), GiB, 1)
+    if released == "plain on a busy stream":
+        assert job.launch(meet, 0, 2) == 0
+    if released == "code":
+        job.ok("cuModuleUnload", module)
+    else:
+        job.ok("cuMemFreeAsync", address, 0)
+    assert used(job) == sliced.machine.held()
+    if released == "plain on a busy stream":
+        other = sliced.machine.job().init()
+        assert other.launch(other.kernel("sim_meet"), 0, 2) == 0
+    job.ok("cuStreamSynchronize", 0)
+    assert used(job) == sliced.machine.held(pid=job.pid)
 
 
 # vLLM has a piece for each layer and batch size, and PyTorch's cache grows as they are captured.

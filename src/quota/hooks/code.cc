@@ -6,30 +6,37 @@
 namespace gpuslice::quota {
 namespace {
 
-template <typename Load, typename Undo>
-CUresult load_measured(const char* purpose, Load load, Undo undo) {
+template <typename Load, typename Made, typename Undo>
+CUresult load_measured(const char* purpose, Load load, Made made, Undo undo) {
   return with_process(
-      load, [&](Process& process) { return admit_overhead(process, purpose, load, undo); });
+      load, [&](Process& process) { return admit_overhead(process, purpose, load, made, undo); });
 }
 
 template <typename Load>
 CUresult load_module(CUmodule* module, Load load) {
-  return load_measured(" for a module", load, [=] {
+  const auto made = [=] { return Code{key_of(*module), current_handle()}; };
+  return load_measured(" for a module", load, made, [=] {
     REAL(cuModuleUnload)(std::exchange(*module, nullptr));
   });
 }
 
 template <typename Load>
 CUresult load_library(CUlibrary* library, Load load) {
-  return load_measured(" for a library", load, [=] {
+  const auto made = [=] { return Code{key_of(*library), nullptr}; };
+  return load_measured(" for a library", load, made, [=] {
     REAL(cuLibraryUnload)(std::exchange(*library, nullptr));
   });
 }
 
-CUresult after_unload(CUresult result) {
-  if (Process* process = Process::running(); process != nullptr && result == CUDA_SUCCESS)
-    process->measure_all();
-  return result;
+template <typename Unload>
+CUresult unload_measured(const void* handle, Unload unload) {
+  return if_running(unload, [&](Process& process) {
+    process.begin_release();
+    if (const CUresult error = unload()) return error;
+    process.forget_code(key_of(handle));
+    process.measure_all();
+    return CUDA_SUCCESS;
+  });
 }
 
 // With lazy loading, code takes memory when it is first looked up, or at the launch that follows.
@@ -87,16 +94,24 @@ CUresult cuLibraryLoadFromFile(CUlibrary* library, const char* path, CUjit_optio
   });
 }
 
-CUresult cuModuleUnload(CUmodule module) { return after_unload(REAL(cuModuleUnload)(module)); }
+CUresult cuModuleUnload(CUmodule module) {
+  return unload_measured(module, [=] { return REAL(cuModuleUnload)(module); });
+}
 
-CUresult cuLibraryUnload(CUlibrary library) { return after_unload(REAL(cuLibraryUnload)(library)); }
+CUresult cuLibraryUnload(CUlibrary library) {
+  return unload_measured(library, [=] { return REAL(cuLibraryUnload)(library); });
+}
 
 // The stack, the heap and the printf buffer are in the GPU's memory.
 CUresult cuCtxSetLimit(CUlimit limit, size_t value) {
   size_t before = 0;
   const bool is_known = REAL(cuCtxGetLimit)(&before, limit) == CUDA_SUCCESS;
+  const auto made = [=] {  // A limit has no handle, and no handle has the top byte set.
+    const CUcontext context = current_handle();
+    return Code{key_of(context) ^ (limit + std::uint64_t{1}) << 56, context};
+  };
   return load_measured(
-      " for a context's limit", [=] { return REAL(cuCtxSetLimit)(limit, value); },
+      " for a context's limit", [=] { return REAL(cuCtxSetLimit)(limit, value); }, made,
       [=] {
         if (is_known) REAL(cuCtxSetLimit)(limit, before);
       });

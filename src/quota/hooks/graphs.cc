@@ -221,7 +221,10 @@ CUresult instantiate_charged(CUgraphExec* executable, CUgraph graph, bool upload
       undo();
       return growth.give_back(*broken);
     };
-    if (const CUresult error = admit_overhead(process, " for a graph", make, undo)) return error;
+    const auto made = [=] { return Code{key_of(*executable), current_handle()}; };
+    if (const CUresult error = admit_overhead(process, " for a graph", make, made, undo)) {
+      return error;
+    }
     remember(process, *executable, needs);
     return CUDA_SUCCESS;
   });
@@ -281,7 +284,10 @@ CUresult cuGraphInstantiateWithParams_ptsz(CUgraphExec* executable, CUgraph grap
 
 CUresult cuGraphExecDestroy(CUgraphExec graph) {
   Process* process = Process::running();
-  if (process != nullptr) remember(*process, graph, std::nullopt);
+  if (process != nullptr) {
+    remember(*process, graph, std::nullopt);
+    process->forget_code(key_of(graph));
+  }
   const CUresult result = REAL(cuGraphExecDestroy)(graph);
   if (process != nullptr) process->expect_overhead();
   return result;

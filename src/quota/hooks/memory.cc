@@ -67,6 +67,9 @@ CUresult free_charged(CUdeviceptr address, Free free) {
     {
       const Locked locked(process.lock);
       if (!process.allocations.take(address, allocation)) pool = take_pooled(process, address);
+      if (kWhen == Freed::kInStreamOrder && allocation.context != nullptr) {
+        allocation.context->gpu->begin_release();
+      }
     }
     const CUresult result = free();
     const Locked locked(process.lock);
