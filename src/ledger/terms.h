@@ -1,8 +1,8 @@
 // What a slice has been granted, as the agent writes it and the quota library reads it.
 //
-// A slice is a directory with two entries, kLedgerFile and kPidSocket. A job finds it at
-// kContainerSlice or, if nothing is there, through kSliceVariable. The fixed path comes first so
-// that a container's own environment cannot undo its limits.
+// A slice is a directory that holds kLedgerFile and kPidSocket. A job finds it at kContainerSlice
+// or, if nothing is there, through kSliceVariable. The fixed path comes first so that a container's
+// own environment cannot undo its limits.
 #pragma once
 
 #include <array>
@@ -15,6 +15,8 @@ inline constexpr const char* kSliceVariable = "GPUSLICE_SLICE";
 inline constexpr const char* kContainerSlice = "/run/gpuslice-slice";
 inline constexpr const char* kLedgerFile = "ledger";
 inline constexpr const char* kPidSocket = "pid.sock";
+// The pipe directory of an MPS daemon that the job starts without naming one.
+inline constexpr const char* kOwnMpsDirectory = "mps";
 
 inline constexpr std::size_t kMaxGpus = 16;
 inline constexpr std::size_t kMaxProcesses = 1024;

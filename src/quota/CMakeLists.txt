@@ -4,7 +4,7 @@
 add_library(quota_core OBJECT
   ../ledger/account.cc ../ledger/layout.cc ../ledger/pulse.cc ../ledger/view.cc
   allocations.cc environment.cc gpu.cc hami.cc identity.cc listing.cc process.cc log.cc mps.cc
-  own_mps.cc real.cc shown.cc source.cc start.cc
+  mps_commands.cc own_mps.cc real.cc shown.cc source.cc start.cc
   hooks/arrays.cc hooks/code.cc hooks/contexts.cc hooks/graphs.cc hooks/launches.cc
   hooks/launch_timings.cc hooks/lookup.cc hooks/memory.cc hooks/nvml.cc hooks/nvml_processes.cc
   hooks/pools.cc hooks/virtual_memory.cc)

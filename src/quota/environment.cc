@@ -17,9 +17,6 @@ constexpr const char* kThreadPercentage = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
 constexpr const char* kPinnedLimit = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT";
 constexpr std::array kNames{kVisibleDevices, kPipeDirectory, kThreadPercentage, kPinnedLimit};
 
-// Nobody can make this directory, so no daemon can capture an isolated job.
-constexpr const char* kNoDaemon = "/proc/gpuslice-no-mps";
-
 std::optional<std::size_t> find_gpu(std::string_view name, std::span<const ledger::GpuTerms> gpus) {
   while (name.starts_with(' ')) name.remove_prefix(1);
   while (name.ends_with(' ')) name.remove_suffix(1);
@@ -49,13 +46,12 @@ std::optional<std::size_t> variable_of(std::string_view entry) {
 }
 
 // Returns how many entries it wrote.
-std::size_t write_entries(const ledger::Terms& terms, const Selection& selection, Entry* entries) {
+std::size_t write_entries(const ledger::Terms& terms, const Selection& selection,
+                          const char* pipe_directory, Entry* entries) {
   write_visible_devices(terms, selection, entries[0]);
-  if (terms.allows_own_mps()) return 1;
-  const bool overlap = terms.mode == ledger::Mode::kOverlap;
-  std::snprintf(entries[1].data(), sizeof(Entry), "%s=%s", kPipeDirectory,
-                overlap ? terms.mps_pipe_directory.data() : kNoDaemon);
-  if (!overlap) return 2;
+  if (pipe_directory == nullptr) return 1;
+  std::snprintf(entries[1].data(), sizeof(Entry), "%s=%s", kPipeDirectory, pipe_directory);
+  if (terms.mode != ledger::Mode::kOverlap) return 2;
   std::snprintf(entries[2].data(), sizeof(Entry), "%s=%u", kThreadPercentage,
                 thread_percentage(terms, selection, std::getenv(kThreadPercentage)));
   return 3;
@@ -109,8 +105,9 @@ unsigned thread_percentage(const ledger::Terms& terms, const Selection& selectio
   return std::max<unsigned>(share / 100, 1);
 }
 
-DriverEnvironment::DriverEnvironment(const ledger::Terms& terms, const Selection& selection)
-    : managed_(terms.allows_own_mps() ? 1 : kVariables), original_(__environ) {
+DriverEnvironment::DriverEnvironment(const ledger::Terms& terms, const Selection& selection,
+                                     const char* pipe_directory)
+    : original_(__environ) {
   static_assert(kNames.size() == kVariables);
   std::size_t size = 0;
   while (original_ != nullptr && original_[size] != nullptr) ++size;
@@ -119,10 +116,10 @@ DriverEnvironment::DriverEnvironment(const ledger::Terms& terms, const Selection
   auto* entries = allocate_for_ever<Entry>(kVariables);
   if (copy == nullptr || entries == nullptr) return;
 
+  const std::size_t written = write_entries(terms, selection, pipe_directory, entries);
+  managed_ = terms.allows_own_mps() ? written : kVariables;
   char** next = copy;
-  for (Entry& entry : std::span(entries, write_entries(terms, selection, entries))) {
-    *next++ = entry.data();
-  }
+  for (Entry& entry : std::span(entries, written)) *next++ = entry.data();
   for (char* entry : std::span(original_, size)) {
     const std::optional<std::size_t> variable = variable_of(entry);
     if (!variable || *variable >= managed_) {

@@ -12,6 +12,9 @@ namespace gpuslice::quota {
 inline constexpr const char* kVisibleDevices = "CUDA_VISIBLE_DEVICES";
 inline constexpr const char* kPipeDirectory = "CUDA_MPS_PIPE_DIRECTORY";
 
+// Nobody can make this pipe directory, so no daemon can capture a process that names it.
+inline constexpr const char* kNoDaemon = "/proc/gpuslice-no-mps";
+
 // NAME=value
 using Entry = ledger::Text<32 + ledger::kMaxGpus * sizeof(ledger::GpuTerms::uuid)>;
 
@@ -31,14 +34,15 @@ void write_visible_devices(const ledger::Terms& terms, const Selection& selectio
 // The thread percentage for one MPS client of the slice, given the process's own value (or null).
 unsigned thread_percentage(const ledger::Terms& terms, const Selection& selection, const char* own);
 
-// While it lives, the environment holds what the terms ask of the driver. A job that may run its
-// own MPS keeps MPS's variables as it has set them.
+// While it lives, the environment holds what the terms ask of the driver, and `pipe_directory`
+// unless that is null. A job that may run its own MPS keeps MPS's other variables as they are.
 //
 // setenv() may free the array that another thread's getenv() is reading. This swaps the whole array
 // for a copy and back, and frees neither, so such a thread reads one or the other.
 class DriverEnvironment {
  public:
-  DriverEnvironment(const ledger::Terms& terms, const Selection& selection);
+  DriverEnvironment(const ledger::Terms& terms, const Selection& selection,
+                    const char* pipe_directory);
   DriverEnvironment(const DriverEnvironment&) = delete;
   ~DriverEnvironment();
 
@@ -48,7 +52,7 @@ class DriverEnvironment {
  private:
   static constexpr std::size_t kVariables = 4;
 
-  std::size_t managed_;  // how many of our variables, from the first, are overridden
+  std::size_t managed_ = 0;  // how many of our variables, from the first, are overridden
   char** original_ = nullptr;
   char** copy_ = nullptr;
   Buffer<char*> snapshot_;                     // of the copy, to notice a change by another thread

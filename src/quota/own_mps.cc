@@ -1,6 +1,7 @@
 #include "quota/own_mps.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,21 +11,25 @@
 
 #include "quota/log.h"
 #include "quota/mps.h"
+#include "quota/mps_commands.h"
 #include "quota/source.h"
 
 namespace gpuslice::quota {
 namespace {
 
+constexpr const char* kNvidiasDirectory = "/tmp/nvidia-mps";
+constexpr std::size_t kLongestDirectory = 87;  // that MPS can make its sockets in
+
 std::span<const ledger::GpuTerms> gpus_of(const ledger::Terms& terms) {
   return {terms.gpus.data(), terms.gpu_count};
 }
 
-// Another process's variables, as they were when it started.
-class ProcessEnvironment {
+// One of another process's files in /proc, as entries that each end in `separator`.
+class ProcessFile {
  public:
-  explicit ProcessEnvironment(pid_t pid) {
+  ProcessFile(pid_t pid, const char* name, char separator) {
     ledger::Text<32> path;
-    std::snprintf(path.data(), path.size(), "/proc/%d/environ", pid);
+    std::snprintf(path.data(), path.size(), "/proc/%d/%s", pid, name);
     const int fd = open(path.data(), O_RDONLY | O_CLOEXEC);
     if (fd < 0) return;
     for (ssize_t count = 1; count > 0 && size_ + 1 < block_.size();) {
@@ -32,14 +37,16 @@ class ProcessEnvironment {
       size_ += std::max<ssize_t>(count, 0);
     }
     close(fd);
+    std::replace(block_.begin(), block_.begin() + size_, separator, '\0');
   }
 
   bool was_read() const { return size_ != 0; }
 
-  const char* get(std::string_view name) const {
+  // What follows the name and `sign`, or null.
+  const char* get(std::string_view name, char sign = '=') const {
     for (const char* entry = block_.begin(); entry < block_.begin() + size_;
          entry += std::strlen(entry) + 1) {
-      if (std::string_view(entry).starts_with(name) && entry[name.size()] == '=') {
+      if (std::string_view(entry).starts_with(name) && entry[name.size()] == sign) {
         return entry + name.size() + 1;
       }
     }
@@ -51,19 +58,74 @@ class ProcessEnvironment {
   std::size_t size_ = 0;
 };
 
+ProcessFile environment_of(pid_t pid) { return {pid, "environ", '\0'}; }
+
+std::string_view text(const char* value) { return value != nullptr ? value : ""; }
+
+// NVIDIA has one default directory for the whole machine, and a daemon there captures every program
+// that names no other. So a job's default is a directory in its slice. Null if that is too long.
+const char* private_directory() {
+  static constinit ledger::Text<PATH_MAX> path{};
+  path = source.path_in_slice(ledger::kOwnMpsDirectory);
+  return std::strlen(path.data()) <= kLongestDirectory ? path.data() : nullptr;
+}
+
+bool names_a_directory() { return !text(std::getenv(kPipeDirectory)).empty(); }
+
+// The job's default, if this process names no directory and a daemon has been started there.
+const char* implied_directory() {
+  const char* directory = names_a_directory() ? nullptr : private_directory();
+  if (directory == nullptr) return nullptr;
+  ledger::Text<kLongestDirectory + sizeof "/control_lock"> lock;
+  std::snprintf(lock.data(), lock.size(), "%s/control_lock", directory);
+  return access(lock.data(), F_OK) == 0 ? directory : nullptr;
+}
+
+// Where this process expects its daemon.
+const char* meant_directory() {
+  if (names_a_directory()) return std::getenv(kPipeDirectory);
+  const char* implied = implied_directory();
+  return implied != nullptr ? implied : kNvidiasDirectory;
+}
+
+void set_directory(const char* directory) {
+  static constinit Entry entry{};
+  std::snprintf(entry.data(), entry.size(), "%s=%s", kPipeDirectory, directory);
+  putenv(entry.data());
+}
+
+enum class Owner { kThisJob, kAnotherJob, kNoJob };
+
+Owner owner_of(pid_t daemon) {
+  const ProcessFile environment = environment_of(daemon);
+  if (environment.was_read()) {
+    const std::string_view slice = text(environment.get(ledger::kSliceVariable));
+    if (slice == text(std::getenv(ledger::kSliceVariable))) return Owner::kThisJob;
+    return slice.empty() ? Owner::kNoJob : Owner::kAnotherJob;
+  }
+  // Of other users' daemons only root's would serve us, and that is usually the site's.
+  const ProcessFile status(daemon, "status", '\n');
+  const char* uids = status.get("Uid", ':');
+  return uids == nullptr || text(uids).starts_with("\t0\t") ? Owner::kNoJob : Owner::kAnotherJob;
+}
+
+bool has_anothers_daemon(const char* directory) {
+  const std::optional<pid_t> daemon = find_daemon(directory);
+  return daemon && owner_of(*daemon) == Owner::kAnotherJob;
+}
+
+bool has_agents_daemon(const char* directory, const ledger::Terms& terms) {
+  if (terms.mode != ledger::Mode::kOverlap) return false;
+  const char* agents = terms.mps_pipe_directory.data();
+  const std::optional<pid_t> daemon = find_daemon(directory);
+  return std::strcmp(directory, agents) == 0 || (daemon && daemon == find_daemon(agents));
+}
+
 // Nothing unless the daemon that this process would attach to was started in its slice.
 std::optional<Selection> gpus_of_own_daemon(const ledger::Terms& terms) {
-  const char* directory = std::getenv(kPipeDirectory);
-  const std::optional<pid_t> pid =
-      find_daemon(directory != nullptr ? directory : "/tmp/nvidia-mps");
-  if (!pid) return std::nullopt;
-  const ProcessEnvironment daemon(*pid);
-  const auto text = [](const char* value) { return value != nullptr ? value : ""; };
-  if (!daemon.was_read() || std::strcmp(text(daemon.get(ledger::kSliceVariable)),
-                                        text(std::getenv(ledger::kSliceVariable))) != 0) {
-    return std::nullopt;
-  }
-  return select_gpus(daemon.get(kVisibleDevices), gpus_of(terms));
+  const std::optional<pid_t> daemon = find_daemon(meant_directory());
+  if (!daemon || owner_of(*daemon) != Owner::kThisJob) return std::nullopt;
+  return select_gpus(environment_of(*daemon).get(kVisibleDevices), gpus_of(terms));
 }
 
 void say_not_used(const ledger::Terms& terms) {
@@ -75,28 +137,49 @@ void say_not_used(const ledger::Terms& terms) {
           : "ask for a whole GPU to run your own, or use --mode overlap");
 }
 
-bool starts_a_daemon(std::span<char*> arguments) {
-  const auto is_daemon_flag = [](std::string_view word) { return word == "-d" || word == "-f"; };
-  return !arguments.empty() &&
-         std::string_view(arguments.front()).ends_with("nvidia-cuda-mps-control") &&
-         std::ranges::any_of(arguments, is_daemon_flag);
-}
-
 // The job numbers its GPUs from 0, which only our cuInit translates. NVIDIA's server starts the
 // driver through a private table (535 and 550), so to it 0 would be the machine's first GPU, and
 // perhaps another job's. It inherits the daemon's variables, so these name the GPUs by UUID.
-[[gnu::constructor]] void keep_daemon_in_slice(int count, char** arguments) {
-  if (!starts_a_daemon({arguments, static_cast<std::size_t>(count)})) return;
+void keep_daemon_in_slice(const ledger::Terms& terms) {
+  static constinit Entry devices{};
+  write_visible_devices(terms, select_gpus(std::getenv(kVisibleDevices), gpus_of(terms)), devices);
+  putenv(devices.data());
+  if (terms.gpu_count == 0) return;
+  if (!terms.allows_own_mps()) say_not_used(terms);
+  if (const char* directory = names_a_directory() ? nullptr : private_directory()) {
+    mkdir(directory, 0755);
+    if (access(directory, W_OK) == 0) set_directory(directory);
+  }
+}
+
+void keep_front_end_in_slice(const ledger::Terms& terms, std::span<char*> arguments) {
+  if (const char* implied = implied_directory()) set_directory(implied);
+  if (has_agents_daemon(meant_directory(), terms)) {
+    withhold_changes(arguments, "gpuslice's, and serves other jobs too");
+  } else if (has_anothers_daemon(meant_directory())) {
+    withhold_changes(arguments, "another job's");
+  }
+}
+
+[[gnu::constructor]] void enter_control_program(int count, char** values) {
+  const std::span<char*> arguments(values, count);
+  if (arguments.empty() || !text(arguments.front()).ends_with("nvidia-cuda-mps-control")) return;
+  const auto is_daemon_flag = [](std::string_view word) { return word == "-d" || word == "-f"; };
+  const bool has_flags = count > 1 && *arguments[1] == '-';  // and not a command, with its own
+  const bool is_daemon = has_flags && std::ranges::any_of(arguments, is_daemon_flag);
+  if (has_flags && !is_daemon) return;
+
   const KeepErrno keep;
   ledger::Terms terms{};
   CUresult result = source.open();
   if (result == CUDA_SUCCESS && source.origin() != Origin::kSlice) return;
   if (result == CUDA_SUCCESS) result = source.read_terms(terms);
   if (result != CUDA_SUCCESS) terms.gpu_count = 0;  // It has been explained.
-  static constinit Entry devices{};
-  write_visible_devices(terms, select_gpus(std::getenv(kVisibleDevices), gpus_of(terms)), devices);
-  putenv(devices.data());
-  if (result == CUDA_SUCCESS && !terms.allows_own_mps()) say_not_used(terms);
+  if (is_daemon) {
+    keep_daemon_in_slice(terms);
+  } else if (result == CUDA_SUCCESS) {
+    keep_front_end_in_slice(terms, arguments);
+  }
 }
 
 }  // namespace
@@ -112,14 +195,21 @@ Selection select_own_gpus(const ledger::Terms& terms) {
   return selection;
 }
 
-void warn_of_unused_daemon(const ledger::Terms& terms) {
-  const char* directory = std::getenv(kPipeDirectory);
-  if (directory == nullptr || terms.allows_own_mps()) return;
-  const std::optional<pid_t> named = find_daemon(directory);
-  const bool overlap = terms.mode == ledger::Mode::kOverlap;
-  if (named && !(overlap && named == find_daemon(terms.mps_pipe_directory.data()))) {
-    say_not_used(terms);
+const char* choose_pipe_directory(const ledger::Terms& terms) {
+  const char* meant = meant_directory();
+  if (!terms.allows_own_mps()) {
+    const bool has_chosen = names_a_directory() || implied_directory() != nullptr;
+    if (has_chosen && find_daemon(meant) && !has_agents_daemon(meant, terms)) say_not_used(terms);
+    return terms.mode == ledger::Mode::kOverlap ? terms.mps_pipe_directory.data() : kNoDaemon;
   }
+  if (!has_anothers_daemon(meant)) return implied_directory();
+  if (names_a_directory()) {
+    log(Level::kWarning,
+        "slice \"%s\": the MPS daemon in %s is another job's, so this process runs without MPS; "
+        "give each job its own %s, or leave that unset",
+        terms.name.data(), meant, kPipeDirectory);
+  }
+  return kNoDaemon;
 }
 
 }  // namespace gpuslice::quota

@@ -5,7 +5,8 @@
 // - No constructors or destructors of statics, no exceptions, no `new`. Only the libc functions in
 //   imports.txt; the link fails on anything else.
 // - Failure is a CUresult and a line on stderr. Leave errno, signals, umask and stdout alone.
-// - Do nothing until the program calls CUDA or NVML, unless it is MPS's daemon (own_mps.cc).
+// - Do nothing until the program calls CUDA or NVML, unless it is MPS's control program
+//   (own_mps.cc).
 #pragma once
 
 #include <sys/mman.h>

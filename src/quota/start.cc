@@ -102,8 +102,7 @@ void resolve_in_advance() {
 
 CUresult start_driver(const ledger::Terms& terms, const Selection& selection, unsigned flags) {
   if (source.origin() == Origin::kHami) return REAL(cuInit)(flags);
-  warn_of_unused_daemon(terms);
-  const DriverEnvironment environment(terms, selection);
+  const DriverEnvironment environment(terms, selection, choose_pipe_directory(terms));
   if (!environment.is_in_force()) return CUDA_ERROR_OUT_OF_MEMORY;
   const CUresult result = REAL(cuInit)(flags);
   if (terms.mode == ledger::Mode::kOverlap && is_mps_error(result) &&

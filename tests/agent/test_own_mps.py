@@ -40,6 +40,44 @@ def test_a_whole_gpu_job_is_a_client_of_its_own_daemon_on_its_own_gpu(machine, s
     assert box.held(0) == 0
 
 
+def clients(box):
+    return {process["pid"] for process in on_gpu(box, "mps_client")}
+
+
+@pytest.mark.parametrize("first", ["--gpu 0", "--gpu 0 --memory 4G --mode isolated"])
+def test_a_daemon_that_is_given_no_directory_is_its_jobs_alone(machine, first):
+    box = machine(gpus="3x16GiB")
+    owner = wrapped(box, first, f"{CONTROL} -d").init()
+    plain = wrapped(box, "--gpu 1", f"! echo quit | {CONTROL}").init()
+    second = wrapped(box, "--gpu 2", f"{CONTROL} -d; echo get_server_list | {CONTROL}").init()
+    box.job().init()
+    assert [job.uuids() for job in (owner, plain, second)] == [[uuid] for uuid in box.uuids()]
+    assert clients(box) == ({owner.pid, second.pid} if first == "--gpu 0" else {second.pid})
+
+
+def test_a_job_neither_uses_nor_stops_anothers_daemon_in_a_directory_that_both_name(machine):
+    box = machine(gpus="2x16GiB")
+    owner = wrapped(box, "--gpu 0", f"{OWN_DIRECTORY}; {CONTROL} -d")
+    assert owner.pid
+    script = f"{OWN_DIRECTORY}; {CONTROL} -d; {LOAD} && echo quit | {CONTROL}"
+    result = run(box, "--gpu 1", "sh", "-c", script, check=True)
+    assert "is another job's, so this process runs without MPS" in result.stderr
+    assert '"quit" is not sent' in result.stderr
+    assert clients(box) == set()
+    owner.init()
+    assert clients(box) == {owner.pid}
+
+
+def test_a_job_may_set_and_stop_its_own_daemon(machine):
+    script = (
+        f"{CONTROL} -d; echo set_default_active_thread_percentage 50 | {CONTROL}; {LOAD}; "
+        f"echo quit | {CONTROL}; {LOAD}"
+    )
+    result = run(machine(), "", "sh", "-ec", script, check=True)
+    assert result.stdout.index(" 54 SMs") < result.stdout.index(" 108 SMs")
+    assert result.stderr == ""
+
+
 def test_it_may_use_a_daemon_that_it_was_started_under(machine):
     box = machine()
     script = f'eval "$(gpuslice mps start)"; {HALF} gpuslice run -- {LOAD}'
