@@ -2,6 +2,7 @@
 #include "mps/daemon.h"
 
 #include <sys/un.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -120,14 +121,23 @@ bool Daemon::is_starting_server() const {
   });
 }
 
+bool Daemon::has_lost_socket() const {
+  return access((site_.pipe_directory + "/control").c_str(), F_OK) != 0 && errno == ENOENT;
+}
+
 std::vector<Server> Daemon::servers(Deadline deadline) const {
   return list_servers(Turn(site_, deadline), deadline);
 }
 
 Server Daemon::start_server(Deadline deadline, std::optional<uid_t> uid) const {
   const LogPosition before = read_logs().end;
-  if (const Turn turn(site_, deadline); turn->server_list(deadline).empty()) {
-    turn->start_server(uid.value_or(site_.account ? site_.account->uid : geteuid()), deadline);
+  try {
+    if (const Turn turn(site_, deadline); turn->server_list(deadline).empty()) {
+      turn->start_server(uid.value_or(site_.account ? site_.account->uid : geteuid()), deadline);
+    }
+  } catch (const Error& error) {
+    // The new server may silence the daemon before it has replied.
+    if (error.code() != Code::kUnavailable || !is_starting_server()) throw;
   }
 
   // The daemon makes one try. Where it keeps no log, a failure shows only as a server that has

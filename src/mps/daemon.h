@@ -77,6 +77,9 @@ class Daemon {
   // It has a server that is young enough to be making a cold start, and is not logged as ready.
   bool is_starting_server() const;
 
+  // Whether the socket at which clients call is known to be gone. Its daemon may still be there.
+  bool has_lost_socket() const;
+
   // One run of the control program, and two more for each server.
   std::vector<Server> servers(Deadline deadline) const;
 

@@ -60,6 +60,27 @@ int rank(std::string_view message) {
   return mentions(message, {"fail", "error", "cannot", "unable", "denied", " fault"}) ? 1 : 0;
 }
 
+bool is_order_to_leave(std::string_view message) {
+  if (!message.starts_with("cmd:")) return false;
+  const std::vector<std::string> command = words(message.substr(4));
+  return !command.empty() && (command[0] == "quit" || command[0] == "shutdown_server");
+}
+
+// The daemon logs each command, and then its reply.
+void note_commands(const std::vector<std::string>& lines, LogReport& report) {
+  for (std::size_t i = 0; i < lines.size(); ++i) {
+    const std::string message = message_of(lines[i]);
+    if (message.starts_with("starting control daemon")) {
+      report.told_to_set = report.told_to_leave = false;
+    }
+    if (message.starts_with("cmd:") && mentions(message, {"set_"})) report.told_to_set = true;
+    const std::string reply = i + 1 < lines.size() ? message_of(lines[i + 1]) : "";
+    if (is_order_to_leave(message) && !mentions(reply, {"privilege", "denied", "not found"})) {
+      report.told_to_leave = true;
+    }
+  }
+}
+
 std::string shown(std::string_view line) { return printable(trim(line).substr(0, 300)); }
 
 }  // namespace
@@ -75,7 +96,9 @@ LogReport read_logs(const Directory& directory, LogPosition since) {
     }
   };
   bool in_command = false;
-  for (const auto& line : read_on(directory.open(kControlLog, O_RDONLY), report.end.control)) {
+  const auto control_lines = read_on(directory.open(kControlLog, O_RDONLY), report.end.control);
+  note_commands(control_lines, report);
+  for (const auto& line : control_lines) {
     const std::string message = message_of(line);
     if (is_failed_server(message)) ++report.failed_servers;
     if (message.starts_with("new server ") && message.ends_with(": ready")) {

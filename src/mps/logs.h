@@ -23,6 +23,9 @@ struct LogReport {
   std::string last_line;   // of the daemon's log, leaving out its record of commands
   bool gpu_fault = false;  // A server has met a fatal GPU error.
   pid_t ready_server = 0;  // the last that came up
+  // What the daemon that is logging now has been told, by anybody.
+  bool told_to_set = false;    // to change a setting
+  bool told_to_leave = false;  // to quit, or to shut its server down; and it did not refuse
   LogPosition end;
 
   bool crash_loop() const { return failed_servers >= 3; }

@@ -61,7 +61,8 @@ class Proof {
     bool proven = false;
     if (!named.starts_with('/')) {
       proven = holds_lock_file(proc);
-    } else if (absolute_path(named) == site_.pipe_directory && shares_our_mounts(proc)) {
+    } else if (absolute_path(named) == site_.pipe_directory &&
+               leads_to_same_place(proc, site_.pipe_directory)) {
       proven = true;  // even if the directory has been removed or made again
     } else if (directory_ && (!site_.account || absolute_path(named) == site_.pipe_directory)) {
       proven = is_file(fmt::format("{}/root{}", proc, named), directory_->status());
@@ -69,11 +70,13 @@ class Proof {
     return proven && process.alive();
   }
 
-  static bool shares_our_mounts(const std::string& proc) {
-    struct stat mounts {};
-    struct stat root {};
-    return stat("/proc/self/ns/mnt", &mounts) == 0 && is_file(proc + "/ns/mnt", mounts) &&
-           stat("/", &root) == 0 && is_file(proc + "/root", root);
+  // Whether as much of the path as exists is the same from the process's root as from ours. A
+  // daemon that a keeper started has other mounts, and shares only the state directory.
+  static bool leads_to_same_place(const std::string& proc, const std::string& path) {
+    const std::string theirs = fmt::format("{}/root{}", proc, path);
+    if (struct stat ours{}; stat(path.c_str(), &ours) == 0) return is_file(theirs, ours);
+    return access(theirs.c_str(), F_OK) != 0 && path != "/" &&
+           leads_to_same_place(proc, parent_path(path));
   }
 
   // For a daemon that was given a relative path, or none and so took NVIDIA's default.

@@ -1,7 +1,5 @@
 #include "mps/protocol2.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
 
@@ -145,9 +143,7 @@ Protocol2::Reply Protocol2::run_once(const std::string& input, Deadline deadline
   if (*outcome.status >= 126) return {Presence::kUnasked, all};
   if (says(all, {"cannot find mps"})) return {Presence::kAbsent, all};
   // Anything else is taken for a drop, whatever its status, if there is a socket to be dropped by.
-  const bool has_no_socket =
-      access((site_.pipe_directory + "/control").c_str(), F_OK) != 0 && errno == ENOENT;
-  return {has_no_socket ? Presence::kAbsent : Presence::kBusy, all};
+  return {Daemon(site_).has_lost_socket() ? Presence::kAbsent : Presence::kBusy, all};
 }
 
 // MPS never runs a command that it drops, so it is safe to send it again.

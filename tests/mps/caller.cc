@@ -1,6 +1,7 @@
 // Makes the calls of mps::Daemon that the agent needs and the command line does not offer.
 //
-//     mps_caller PIPE_DIRECTORY UID MILLISECONDS start|stop|logs|threads|terminate SERVER CLIENT
+//     mps_caller PIPE_DIRECTORY UID MILLISECONDS start|stop|logs|told|threads
+//     mps_caller PIPE_DIRECTORY UID MILLISECONDS terminate SERVER CLIENT
 #include <atomic>
 #include <thread>
 
@@ -38,6 +39,11 @@ std::string call(const std::vector<std::string>& words) {
   if (verb == "stop") {
     constexpr const char* kNames[] = {"was not running", "quit", "killed"};
     return kNames[static_cast<int>(daemon.stop(deadline))];
+  }
+  if (verb == "told") {
+    const LogReport logged = daemon.read_logs();
+    return fmt::format("{} {}", logged.told_to_set ? "set" : "",
+                       logged.told_to_leave ? "leave" : "");
   }
   if (verb == "logs") {
     daemon.trim_logs();

@@ -358,6 +358,55 @@ def test_gpuslice_waits_for_a_daemon_that_is_silent_because_a_server_starts(daem
     assert daemon.status()["pid"] == pid
 
 
+def test_the_log_tells_what_a_daemon_has_been_told_and_has_not_refused(daemon):
+    def told():
+        caller = BUILD / "tests/mps_caller", daemon.pipe, 0, 1000, "told"
+        return daemon.host.run(*caller, check=True).stdout.split()
+
+    daemon.start()
+    daemon.ask("quit", uid=NOBODY)
+    daemon.ask("shutdown_server 7", RECEIPT)
+    assert told() == []
+    daemon.ask("set_default_client_priority 1")
+    assert told() == ["set"]
+    daemon.say("quit")
+    daemon.await_log("Exit with status")
+    assert told() == ["set", "leave"]
+    wait_until(lambda: daemon.host.run(CONTROL, "-d").returncode == 0, "another daemon")
+    assert told() == []
+
+
+def test_a_command_given_as_arguments_is_ignored(daemon):
+    daemon.start()
+    assert daemon.host.run(CONTROL, "quit", input="").stdout == ""
+    assert daemon.ask(RECEIPT) == "100.0\n"
+
+
+def test_a_front_end_in_an_overlap_slice_asks_but_changes_nothing(daemon):
+    daemon.start()
+    ledger = daemon.directory / "ledger"
+    terms = "overlap", daemon.pipe, 1, "GPU-00000000-0000-0000-0000-000000000000", 1 << 30, 2500
+    daemon.host.run(BUILD / "tests/quota-agent-side", "create", ledger, *terms, check=True)
+    env = {"LD_PRELOAD": LIB / "libgpuslice-quota.so", "GPUSLICE_SLICE": daemon.directory}
+    commands = "set_default_active_thread_percentage 10", RECEIPT, " quit -t 1", "ps"
+    status, out, err = daemon.say(*commands, env=env)
+    assert (status, out, err.count("is not sent")) == (0, "100.0\n", 2)
+    assert daemon.ask(RECEIPT) == "100.0\n"
+
+
+@pytest.mark.parametrize("removed", ["sockets", "directory"])
+def test_gpuslice_stops_a_daemon_that_has_lost_its_files(daemon, removed):
+    daemon.gpuslice("start", check=True)
+    process = daemon.host.proc(daemon.status()["pid"])
+    if removed == "directory":
+        shutil.rmtree(daemon.pipe)
+    else:
+        for name in "control", "control_privileged":
+            (daemon.pipe / name).unlink()
+    daemon.gpuslice("stop", check=True)
+    wait_until(lambda: not process.exists(), "the daemon to go")
+
+
 @pytest.mark.parametrize("release", CUDA_VERSIONS)
 def test_nvidias_server_is_given_the_gpu_of_the_job_that_started_its_daemon(scratch, release):
     root = nvidias(release)

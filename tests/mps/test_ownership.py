@@ -1,6 +1,7 @@
 """Whose directory and whose daemon it is."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -63,6 +64,17 @@ def test_a_containers_daemon_is_known_by_its_directory_and_not_by_its_path(site)
 
     os.kill(outside.status()["pid"], signal.SIGSTOP)
     assert "Killed" in outside.ok("stop", "--timeout", "1s", "--grace", "0")
+    assert mps.residents() == set()
+
+
+def test_a_keepers_daemon_is_found_with_its_directory_gone(site):
+    mps = site()
+    require_namespaces(mps.machine)
+    start = "unshare", "--mount", "gpuslice", "mps", "start", "--server"
+    mps.machine.run(*start, env=mps.env, check=True)
+    assert len(mps.residents()) == 2
+    shutil.rmtree(mps.pipe)
+    assert "Killed" in mps.ok("stop")
     assert mps.residents() == set()
 
 

@@ -16,6 +16,8 @@ constexpr Milliseconds kStopTimeout = 4s;
 constexpr Milliseconds kCheckTimeout = 3s;
 constexpr Milliseconds kSecondLook = 3s;  // at a daemon that was silent, before it counts as hung
 constexpr Milliseconds kGlance = 300ms;   // at a daemon that was busy, and probably still is
+constexpr Bytes kNoMemoryLimit = 1024 * kGiB;
+constexpr const char* kToldToQuit = "somebody has told it to quit";
 
 // Containers have these mounted, so they stay from one daemon to the next unless the user changes.
 void remove_if_anothers(const std::string& directory, uid_t uid) {
@@ -63,7 +65,6 @@ void ManagedDaemon::bring_up(bool with_client) {
   if (site.account) remove_tree(site.pipe_directory);  // Its user may have spoilt it.
   remove_if_anothers(site.pipe_directory, record.uid);
   remove_if_anothers(site.log_directory, record.uid);
-  logs_read = daemon.read_logs().end;
   save();
   if (record.exclusive) take_exclusive_mode();
 
@@ -74,6 +75,8 @@ void ManagedDaemon::bring_up(bool with_client) {
     before.push_back(nvidia::read_memory(gpu));
   }
   if (daemon.instance()) daemon.stop(Deadline(kStopTimeout), 0ms);  // left over, with no record
+  logs_read = daemon.read_logs().end;
+  is_vetted = true;
   daemon.start(launch, Deadline(kStartTimeout));
   if (with_client) {
     prove();
@@ -81,6 +84,7 @@ void ManagedDaemon::bring_up(bool with_client) {
     daemon.start_server(Deadline(kColdStart));
   }
   check();
+  if (unreachable) throw Error(Code::kMps, "the new MPS daemon cannot be used: " + unasked);
   find_server_in_nvml(before);
   record.proven = true;
   save();
@@ -90,7 +94,12 @@ void ManagedDaemon::prove() {
   std::vector<GpuUuid> uuids;
   uuids.reserve(gpus.size());
   for (const nvidia::Gpu& gpu : gpus) uuids.push_back(gpu.uuid);
-  run_probe(uuids, daemon.site().pipe_directory, daemon.site().account);
+  if (notice_if_unreachable()) return;  // The client would run outside MPS.
+  try {
+    run_probe(uuids, daemon.site().pipe_directory, daemon.site().account);
+  } catch (const Error&) {
+    if (!notice_if_unreachable()) throw;
+  }
   // A client that cannot reach the daemon runs on without it. One that can makes it start a server.
   if (const auto servers = ask_for_servers(); servers && servers->empty()) {
     throw Error(Code::kMps, "a test client ran without attaching to the daemon");
@@ -140,12 +149,36 @@ void ManagedDaemon::tear_down() {
   if (failure) std::rethrow_exception(failure);
 }
 
+void ManagedDaemon::give_up_on(std::string why) {
+  unreachable = true;
+  unasked = std::move(why);
+}
+
+// Returns whether it is unreachable, and still alive.
+bool ManagedDaemon::notice_if_unreachable() {
+  if (unreachable) return daemon.instance().has_value();
+  // Such a daemon waits for its clients to leave. It may have been told before this agent started.
+  const bool is_leaving =
+      daemon.read_logs(is_vetted ? logs_read : mps::LogPosition{}).told_to_leave;
+  if ((!is_leaving && !daemon.has_lost_socket()) || !daemon.instance()) return false;
+  give_up_on(is_leaving ? kToldToQuit : "its socket has been removed");
+  return true;
+}
+
+std::vector<mps::Server> ManagedDaemon::servers_in_sight() const {
+  std::vector<mps::Server> servers;
+  for (const Process& process : daemon.server_processes()) servers.push_back({process.pid});
+  return servers;
+}
+
 // Nothing if the daemon can be neither asked nor seen.
 std::optional<std::vector<mps::Server>> ManagedDaemon::ask_for_servers() {
+  if (notice_if_unreachable()) return servers_in_sight();
   const bool glancing = !std::exchange(unasked, {}).empty();
   try {
     return daemon.servers(Deadline(glancing ? kGlance : kCheckTimeout));
   } catch (const Error& error) {
+    if (notice_if_unreachable()) return servers_in_sight();
     if (error.code() == Code::kTimeout && glancing) return ask_for_servers();
     // A restart ends every client's work, so what is not the daemon's fault must not cause one. The
     // time may have gone on waiting for a turn, and not for the daemon.
@@ -158,10 +191,41 @@ std::optional<std::vector<mps::Server>> ManagedDaemon::ask_for_servers() {
     }
     unasked = error.cause();
   }
-  if (!daemon.instance()) return std::nullopt;
-  std::vector<mps::Server> servers;
-  for (const Process& process : daemon.server_processes()) servers.push_back({process.pid});
-  return servers;
+  return daemon.instance() ? std::optional(servers_in_sight()) : std::nullopt;
+}
+
+// A client's own variables can only lower its server's limits. The defaults for future servers do
+// not matter, since a daemon is replaced with its server. False if it must be tried again.
+bool ManagedDaemon::restore_settings() {
+  const mps::Scope server = record.server;
+  const auto soon = [] { return Deadline(kCheckTimeout); };
+  bool is_done = true;
+  const auto restore = [&](const auto& is_spoilt, const auto& put_back) {
+    bool was_spoilt = false;
+    try {
+      was_spoilt = is_done && is_spoilt();
+      if (was_spoilt) put_back();
+    } catch (const Error& error) {
+      is_done =
+          error.code() == Code::kMps;  // A driver that lacks the setting rejects the question.
+      if (was_spoilt && is_done)
+        give_up_on("a limit that somebody set in it stays: " + error.cause());
+    }
+  };
+  restore([&] { return daemon.thread_percentage(server, soon()) != kWholeGpu; },
+          [&] { daemon.set_thread_percentage(server, kWholeGpu, soon()); });
+  restore([&] { return daemon.priority(soon()) != mps::Priority::kNormal; },
+          [&] { daemon.set_priority(mps::Priority::kNormal, soon()); });
+  for (int device = 0; device < std::ssize(gpus); ++device) {
+    // MPS documents no way to take a limit off, so it is raised beyond any GPU's size.
+    restore(
+        [&] {
+          const auto limit = daemon.memory_limit(server, device, soon());
+          return limit && limit->at_least < kNoMemoryLimit;
+        },
+        [&] { daemon.set_memory_limit(server, device, kNoMemoryLimit, soon()); });
+  }
+  return is_done;
 }
 
 void ManagedDaemon::check() {
@@ -178,6 +242,10 @@ void ManagedDaemon::check() {
     throw Error(Code::kMps, "the MPS server is in its FAULT state");
   }
   record.server = current->pid;
+  if (logged.told_to_leave) give_up_on(kToldToQuit);
+  // Our own questions are logged, so a log that has not grown cannot be relied on.
+  if (logged.told_to_set || logged.end.control == logs_read.control) is_vetted = false;
+  if (!is_vetted && unasked.empty()) is_vetted = restore_settings();
   logs_read = logged.end;
   logged_trouble = logged.trouble;
   had_gpu_fault = logged.gpu_fault;

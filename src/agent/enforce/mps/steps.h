@@ -20,17 +20,20 @@ struct ManagedDaemon {
   bool had_gpu_fault = false;  // The server has got over it, but its clients then had not.
   // It goes on serving the clients that it has, but a new one could not attach, or would not get
   // what it was granted. Give it no new job, and do not hold it against it that it turns them away.
+  // `unasked` says why. It never changes back.
   bool unreachable = false;
+  bool is_vetted = false;  // Nothing that it was told before `logs_read` is still in force.
 
   // Starts the daemon and a server. `with_client` also proves them with a real client.
   void bring_up(bool with_client);
-  // Has a real client make a context through it.
+  // Has a real client make a context through it, unless it turns out to be unreachable.
   void prove();
   // Stops it, puts the compute mode back, and removes the record. If some GPU's mode cannot be put
   // back, it throws, and the record is left with only such GPUs: go on from that record alone.
   void tear_down();
   // Throws unless the daemon answers and its server is well. Costs the GPU nothing. One that cannot
   // be asked is judged by its processes and its log. Error(kSystem) says nothing about the daemon.
+  // Limits that somebody has set in it are taken off.
   void check();
   // Writes the record, and makes its directory again if that has gone. It is quick.
   void save() const;
@@ -41,6 +44,10 @@ struct ManagedDaemon {
  private:
   std::string record_path() const;
   std::optional<std::vector<mps::Server>> ask_for_servers();
+  std::vector<mps::Server> servers_in_sight() const;
+  bool notice_if_unreachable();
+  void give_up_on(std::string why);
+  bool restore_settings();
   void take_exclusive_mode();
   void find_server_in_nvml(const std::vector<nvidia::Reading>& before);
 };
