@@ -351,7 +351,7 @@ void Gpu::report_context(std::uint64_t bytes, std::optional<std::uint32_t> pid) 
   } else if (!std::exchange(has_warned, true)) {
     log(Level::kWarning,
         "cannot tell from NVML how much of %s is this process's; charging an estimate of %s for "
-        "its context. The cap holds, but loaded code is counted only roughly",
+        "its context. The cap holds, but loaded code may go uncounted",
         terms().uuid.data(), size_text(bytes).data());
   }
 }

@@ -382,12 +382,30 @@ def test_a_command_given_as_arguments_is_ignored(daemon):
     assert daemon.ask(RECEIPT) == "100.0\n"
 
 
-def test_a_front_end_in_an_overlap_slice_asks_but_changes_nothing(daemon):
-    daemon.start()
+def overlap_slice(daemon):
+    """The variables of a job whose slice is the daemon's directory."""
     ledger = daemon.directory / "ledger"
     terms = "overlap", daemon.pipe, 1, "GPU-00000000-0000-0000-0000-000000000000", 1 << 30, 2500
     daemon.host.run(BUILD / "tests/quota-agent-side", "create", ledger, *terms, check=True)
-    env = {"LD_PRELOAD": LIB / "libgpuslice-quota.so", "GPUSLICE_SLICE": daemon.directory}
+    library = shutil.copy(LIB / "libgpuslice-quota.so", daemon.directory)
+    return {"LD_PRELOAD": library, "GPUSLICE_SLICE": daemon.directory}
+
+
+@pytest.mark.parametrize("daemon", ["nvidia-535", "nvidia-550"], indirect=True)
+def test_a_jobs_daemon_stays_out_of_nvidias_default_directory(daemon):
+    env = {**overlap_slice(daemon), "CUDA_MPS_PIPE_DIRECTORY": None}
+    ours = daemon.directory
+    private_tmp = f"cd {ours}; mount -t tmpfs none /tmp; mkdir {ours}; mount -c --bind . {ours}"
+    daemon.host.run("sh", "-ec", private_tmp, check=True)
+    daemon.start(env=env)
+    assert daemon.ask("set_default_active_thread_percentage 10", env=env) == "10.0\n"
+    assert (ours / "mps/control").is_socket()
+    assert daemon.host.run("ls", "/tmp").stdout.split() == [ours.name]
+
+
+def test_a_front_end_in_an_overlap_slice_asks_but_changes_nothing(daemon):
+    daemon.start()
+    env = overlap_slice(daemon)
     commands = "set_default_active_thread_percentage 10", RECEIPT, " quit -t 1", "ps"
     status, out, err = daemon.say(*commands, env=env)
     assert (status, out, err.count("is not sent")) == (0, "100.0\n", 2)

@@ -31,6 +31,13 @@ bool lists(const nvidia::Reading& reading, pid_t pid) {
                      [&](const nvidia::GpuProcess& process) { return process.pid == pid; });
 }
 
+// A server with no limit might report the GPU's size.
+bool binds(const std::optional<mps::MemoryLimit>& limit, const nvidia::Gpu& gpu) {
+  if (!limit || gpu.handle == nullptr) return false;
+  const nvidia::Reading memory = nvidia::read_memory(gpu);
+  return limit->at_least + limit->step <= memory.total - memory.reserved;
+}
+
 }  // namespace
 
 std::string ManagedDaemon::record_path() const {
@@ -65,6 +72,7 @@ void ManagedDaemon::bring_up(bool with_client) {
   if (site.account) remove_tree(site.pipe_directory);  // Its user may have spoilt it.
   remove_if_anothers(site.pipe_directory, record.uid);
   remove_if_anothers(site.log_directory, record.uid);
+  logs_read = daemon.read_logs().end;
   save();
   if (record.exclusive) take_exclusive_mode();
 
@@ -74,8 +82,10 @@ void ManagedDaemon::bring_up(bool with_client) {
     launch.gpus.push_back(gpu.uuid.text);
     before.push_back(nvidia::read_memory(gpu));
   }
-  if (daemon.instance()) daemon.stop(Deadline(kStopTimeout), 0ms);  // left over, with no record
-  logs_read = daemon.read_logs().end;
+  if (daemon.instance()) {  // left over, with no record
+    daemon.stop(Deadline(kStopTimeout), 0ms);
+    logs_read = daemon.read_logs().end;
+  }
   is_vetted = true;
   daemon.start(launch, Deadline(kStartTimeout));
   if (with_client) {
@@ -206,10 +216,9 @@ bool ManagedDaemon::restore_settings() {
       was_spoilt = is_done && is_spoilt();
       if (was_spoilt) put_back();
     } catch (const Error& error) {
-      is_done =
-          error.code() == Code::kMps;  // A driver that lacks the setting rejects the question.
-      if (was_spoilt && is_done)
-        give_up_on("a limit that somebody set in it stays: " + error.cause());
+      // A driver that lacks the setting rejects the question, and always will.
+      is_done = error.code() == Code::kMps;
+      if (was_spoilt && is_done) give_up_on("a limit that was set in it stays: " + error.cause());
     }
   };
   restore([&] { return daemon.thread_percentage(server, soon()) != kWholeGpu; },
@@ -218,12 +227,8 @@ bool ManagedDaemon::restore_settings() {
           [&] { daemon.set_priority(mps::Priority::kNormal, soon()); });
   for (int device = 0; device < std::ssize(gpus); ++device) {
     // MPS documents no way to take a limit off, so it is raised beyond any GPU's size.
-    restore(
-        [&] {
-          const auto limit = daemon.memory_limit(server, device, soon());
-          return limit && limit->at_least < kNoMemoryLimit;
-        },
-        [&] { daemon.set_memory_limit(server, device, kNoMemoryLimit, soon()); });
+    restore([&] { return binds(daemon.memory_limit(server, device, soon()), gpus[device]); },
+            [&] { daemon.set_memory_limit(server, device, kNoMemoryLimit, soon()); });
   }
   return is_done;
 }
