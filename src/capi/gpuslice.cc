@@ -8,6 +8,7 @@
 #include "base/cold_start.h"
 #include "base/text.h"
 #include "client/client.h"
+#include "entry/enclosing.h"
 #include "protocol/json.h"
 #include "ranks/gpus.h"
 #include "ranks/origin.h"
@@ -110,7 +111,7 @@ mps::Daemon any_daemon() {
 }
 
 mps::Daemon own_daemon() {
-  if (const auto terms = ranks::enclosing_slice(); terms && !terms->allows_own_mps()) {
+  if (const auto terms = enclosing_slice(); terms && !terms->allows_own_mps()) {
     throw Error(Code::kDenied, "inside a slice, MPS belongs to the agent and serves other jobs too",
                 "use `gpuslice set` or `gpuslice stop`");
   }

@@ -14,8 +14,10 @@
 #include "cli/commands.h"
 #include "cli/slice_options.h"
 #include "client/client.h"
-#include "client/job.h"
 #include "client/visibility.h"
+#include "entry/enclosing.h"
+#include "entry/entry.h"
+#include "entry/library.h"
 
 namespace gpuslice::cli {
 namespace {
@@ -90,7 +92,7 @@ int run_in_slice(Run& run) {
   const std::string& program = run.command.front();
   if (const int error = foresee_exec_error(program)) return report_exec_failure(run, error);
   refuse_to_nest();
-  preloadable_quota_library();
+  preloadable_quota_library();  // A broken installation should not have to queue to be told.
 
   run.request.command = summarize_command(run.command);
   run.request.demand.visible_gpus = visible_gpus();
@@ -100,9 +102,7 @@ int run_in_slice(Run& run) {
     std::fprintf(stderr, "gpuslice: waiting: %s\n", printable(reason).c_str());
   });
 
-  // Again, since it can be uninstalled while the request waits.
-  const std::string library = preloadable_quota_library();
-  for (const auto& [name, value] : job_environment(slice, library, Environment::current())) {
+  for (const auto& [name, value] : process_entry(slice, Environment::current()).variables) {
     if ((value ? setenv(name.c_str(), value->c_str(), 1) : unsetenv(name.c_str())) != 0) {
       throw_errno("set", name);
     }

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/text.h"
+#include "entry/entry.h"
 
 namespace gpuslice::mps {
 namespace {
@@ -66,25 +67,11 @@ void put_server_on_path(Environment& daemons) {
 Environment clean_environment(Environment environment) {
   environment.unset_prefix("CUDA_MPS_");
   environment.unset("CUDA_VISIBLE_DEVICES");
-  environment.unset("GPUSLICE_SLICE");
-
-  std::vector<std::string> preloads = words(environment.get("LD_PRELOAD").value_or(""), ": ");
-  std::erase_if(preloads, [](const std::string& library) {
-    return base_name(library).starts_with("libgpuslice-quota.so");
-  });
-  environment.unset("LD_PRELOAD");
-  if (!preloads.empty()) environment.set("LD_PRELOAD", join(preloads, ":"));
-  return environment;
+  return exit_entry(environment).applied_to(environment);
 }
 
 Environment in_our_slice(Environment environment) {
-  const auto slice = variable("GPUSLICE_SLICE");
-  const auto preloads = variable("LD_PRELOAD");
-  if (slice && preloads) {
-    environment.set("GPUSLICE_SLICE", *slice);
-    environment.set("LD_PRELOAD", *preloads);
-  }
-  return environment;
+  return helper_entry(Environment::current()).applied_to(std::move(environment));
 }
 
 }  // namespace gpuslice::mps

@@ -1,15 +1,12 @@
 #include "ranks/origin.h"
 
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <array>
-#include <memory>
 
 #include "base/error.h"
 #include "base/process.h"
 #include "base/text.h"
-#include "ledger/layout.h"
 
 namespace gpuslice::ranks {
 namespace {
@@ -77,27 +74,6 @@ std::optional<int> local_rank() {
   if (rank && *rank >= 0) return rank;
   throw Error(Code::kInvalid, fmt::format("{}={} is not a rank", name, text),
               "set it to a whole number from 0");
-}
-
-std::optional<ledger::Terms> enclosing_slice() {
-  for (const std::string& directory :
-       {std::string(ledger::kContainerSlice), variable(ledger::kSliceVariable).value_or("")}) {
-    const std::string path = fmt::format("{}/{}", directory, ledger::kLedgerFile);
-    const Fd file(directory.empty() ? -1 : open(path.c_str(), O_RDONLY | O_CLOEXEC));
-    if (!file) continue;
-    const auto head = std::make_unique<ledger::Head>();
-    if (pread(file.get(), static_cast<void*>(head.get()), sizeof *head, 0) == sizeof *head) {
-      const std::uint32_t generation = head->generation;
-      const ledger::SealedTerms& sealed = head->terms[generation % 2];
-      if (head->format == ledger::Format::kSlice && is_intact(sealed, generation)) {
-        return sealed.terms;
-      }
-    }
-    throw Error(Code::kInvalid,
-                fmt::format("this slice's ledger {} is damaged, or another release's", path),
-                "use one release of gpuslice inside and outside the slice");
-  }
-  return std::nullopt;
 }
 
 }  // namespace gpuslice::ranks

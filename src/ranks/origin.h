@@ -4,8 +4,6 @@
 #include <optional>
 #include <string>
 
-#include "ledger/terms.h"
-
 namespace gpuslice::ranks {
 
 // The same text in every rank of one Slurm step, or else of one launcher, and in no other process.
@@ -13,8 +11,5 @@ std::string job_identity();
 
 // What the launcher says this process's rank on this machine is.
 std::optional<int> local_rank();
-
-// The terms of the slice that this process is in, if it is in one.
-std::optional<ledger::Terms> enclosing_slice();
 
 }  // namespace gpuslice::ranks

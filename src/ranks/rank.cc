@@ -5,6 +5,7 @@
 #include "base/cold_start.h"
 #include "base/files.h"
 #include "base/text.h"
+#include "entry/enclosing.h"
 #include "mps/keeper.h"
 #include "ranks/gpus.h"
 #include "ranks/origin.h"

@@ -12,7 +12,7 @@
 #include "base/installation.h"
 #include "base/text.h"
 #include "client/client.h"
-#include "client/job.h"
+#include "entry/entry.h"
 #include "protocol/json.h"
 
 namespace gpuslice::selftest {
@@ -26,17 +26,14 @@ std::vector<std::string> command_line(const std::string& program, const std::str
   return line;
 }
 
-Environment environment_in(const Slice& slice, const std::string& quota_library) {
-  Environment environment = Environment::current();
-  for (const auto& [name, value] : job_environment(slice, quota_library, environment)) {
-    value ? environment.set(name, *value) : environment.unset(name);
-  }
-  return environment;
+Environment environment_in(const Slice& slice) {
+  const Environment inherited = Environment::current();
+  return process_entry(slice, inherited).applied_to(inherited);
 }
 
 // As `gpuslice run` does, but with the agent's answer passed back whole.
 [[noreturn]] void become_job(const Request& request, const std::vector<std::string>& command,
-                             const std::string& quota_library, int output, int answer) {
+                             int output, int answer) {
   const auto tell = [&](const protocol::Reply& reply) {
     const std::string packet = protocol::encode(reply);
     send(answer, packet.data(), packet.size(), MSG_NOSIGNAL);
@@ -46,9 +43,10 @@ Environment environment_in(const Slice& slice, const std::string& quota_library)
     dup2(output, STDOUT_FILENO);
     dup2(output, STDERR_FILENO);
     const Slice slice = Client().acquire(request);
+    const Environment environment = environment_in(slice);
     tell(protocol::Granted{slice});
     execve(command[0].c_str(), exec_array(command).data(),
-           exec_array(environment_in(slice, quota_library).entries()).data());
+           exec_array(environment.entries()).data());
     throw_errno("run", command[0]);
   } catch (const Error& error) {
     tell(protocol::Failure::from(error));
@@ -93,9 +91,7 @@ void throw_if_interrupted() {
 }
 
 Load::Load(const Demand& demand, const std::string& arguments, std::vector<Transcript>& record)
-    : record_(record),
-      quota_library_(preloadable_quota_library()),
-      output_(memfd_create("gpuslice", MFD_CLOEXEC)) {
+    : record_(record), output_(memfd_create("gpuslice", MFD_CLOEXEC)) {
   throw_if_interrupted();
   static int serial = 0;
   const Request request{.name = fmt::format("selftest-{}.{}", getpid(), ++serial),
@@ -110,7 +106,7 @@ Load::Load(const Demand& demand, const std::string& arguments, std::vector<Trans
   const std::vector<std::string> command = command_line("gpuslice-load", arguments);
   pid_ = fork();
   if (pid_ < 0) throw_errno("start", "a job");
-  if (pid_ == 0) become_job(request, command, quota_library_, output_.get(), theirs.get());
+  if (pid_ == 0) become_job(request, command, output_.get(), theirs.get());
   theirs = Fd();
 
   // The child's call has a deadline of its own.
@@ -195,8 +191,8 @@ Load::Output Load::wait_for_success(Milliseconds duration) {
 }
 
 Outcome Load::run_beside(const std::string& program, const std::string& arguments) const {
-  Outcome outcome = run({command_line(program, arguments), environment_in(slice_, quota_library_)},
-                        Deadline(kPatience));
+  Outcome outcome =
+      run({command_line(program, arguments), environment_in(slice_)}, Deadline(kPatience));
   record_.push_back({fmt::format("{} {} [in the same slice]", program, arguments), outcome.status,
                      outcome.out, outcome.err});
   return outcome;

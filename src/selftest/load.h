@@ -63,7 +63,6 @@ class Load {
 
   std::vector<Transcript>& record_;
   std::string description_;
-  std::string quota_library_;
   Fd output_;
   Slice slice_;
   pid_t pid_ = 0;

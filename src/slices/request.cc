@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "base/utf8.h"
 
 namespace gpuslice {
 namespace {
@@ -78,6 +79,15 @@ std::string describe(const Demand& demand) {
   std::string text = format_size(demand.memory.value_or(0));
   if (demand.compute) text += fmt::format(" and {} of compute", format_compute(*demand.compute));
   return count == 1 ? text : fmt::format("{} on each of {} GPUs", text, count);
+}
+
+std::string summarize_command(const std::vector<std::string>& command) {
+  std::string line;
+  for (const std::string& word : command) {
+    if (line.size() > kMaxCommandLength) break;
+    line += (line.empty() ? "" : " ") + printable(shell_quote(word.substr(0, kMaxCommandLength)));
+  }
+  return abbreviate(line, kMaxCommandLength);
 }
 
 }  // namespace gpuslice

@@ -70,4 +70,7 @@ void validate(const Request& request);
 // "6 GiB and 25% of compute on each of 2 GPUs"
 std::string describe(const Demand& demand);
 
+// A command line as `ls` shows it, cut to what a request may hold.
+std::string summarize_command(const std::vector<std::string>& command);
+
 }  // namespace gpuslice

@@ -1,5 +1,6 @@
 add_executable(gpuslice-slurm
   allocation.cc
+  facts.cc
   leases.cc
   main.cc
   node_hooks.cc

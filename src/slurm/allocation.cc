@@ -8,14 +8,6 @@
 namespace gpuslice::slurm {
 namespace {
 
-// UUIDs where Slurm knows them, and otherwise its IDs. A Prolog that runs in the job's cgroup may
-// have a renumbered CUDA_VISIBLE_DEVICES, but SLURM_JOB_GPUS is never renumbered.
-std::string device_list() {
-  std::string visible = variable("CUDA_VISIBLE_DEVICES").value_or("");
-  if (visible.starts_with("GPU-") || visible.starts_with("MIG-")) return visible;
-  return variable("SLURM_JOB_GPUS").value_or(visible);
-}
-
 std::vector<const GpuStatus*> resolve(const std::string& list,
                                       std::span<const GpuStatus* const> by_id,
                                       std::span<const GpuStatus> present) {
@@ -71,31 +63,20 @@ std::optional<std::string> allocated_shards(JobId job, const Node& node, Deadlin
 
 }  // namespace
 
-std::uint32_t slurm_number(const char* name) {
-  if (const auto number = parse_integer<std::uint32_t>(variable(name).value_or(""))) return *number;
-  throw Error(Code::kInvalid, fmt::format("{} is not set to a number", name),
-              "this program is for slurmd to run");
-}
-
-bool has_gpus() {
-  const std::string list = device_list();
-  return !list.empty() && !list.starts_with("MIG-");
-}
-
-Allocation find_allocation(JobId job, const Node& node, std::span<const GpuStatus> present,
-                           Deadline deadline) {
+Allocation find_allocation(const JobFacts& job, const Node& node,
+                           std::span<const GpuStatus> present, Deadline deadline) {
   const std::vector<const GpuStatus*> by_id = node.gpus_by_id(present);
-  const std::vector<const GpuStatus*> gpus = resolve(device_list(), by_id, present);
+  const std::vector<const GpuStatus*> gpus = resolve(job.gpus, by_id, present);
   Allocation allocation{.gres = fmt::format("gpu:{}", gpus.size())};
   Demand& demand = allocation.demand;
   for (const GpuStatus* gpu : gpus) demand.gpus.push_back(gpu->uuid.text);
 
-  if (const auto percentage = variable(kPercentageVariable)) {
+  if (const auto& percentage = job.percentage) {
     demand.share = Fraction{parse_count(*percentage).value_or(0), 100};
     // MPS serves one user at a time, so another's job on the same GPU is isolated instead.
     demand.preferred_mode = Mode::kOverlap;
     allocation.gres = fmt::format("mps ({}%)", printable(*percentage));
-  } else if (const auto shards = allocated_shards(job, node, deadline)) {
+  } else if (const auto shards = allocated_shards(job.id, node, deadline)) {
     const bool is_listed = std::ranges::count(by_id, gpus.front()) != 0;
     demand.share = share_in_shards(*shards, is_listed ? node.shards_of(*gpus.front(), by_id) : 0);
     demand.mode = Mode::kIsolated;

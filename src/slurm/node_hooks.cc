@@ -18,15 +18,14 @@ constexpr Milliseconds kTimeToStart = 5s;
 constexpr const char* kRestartsLabel = "slurm_restarts";
 
 struct Hook {
-  explicit Hook(const std::string& name)
-      : node(find_slurm_conf(), variable("SLURMD_NODENAME")),
+  Hook(const std::string& name, JobFacts facts)
+      : job(std::move(facts)),
+        node(find_slurm_conf(), job.node),
         // Slurm's own timeout would drain the node with no word of why.
         patience(std::min(kPatience, node.timeout(name).value_or(1h) / 4)),
         leases(StateDirectory::for_system(), patience) {}
 
-  const JobId job = slurm_number("SLURM_JOB_ID");
-  const int restarts =
-      parse_integer<int>(variable("SLURM_JOB_RESTART_COUNT").value_or("")).value_or(0);
+  const JobFacts job;
   const Node node;
   const Milliseconds patience;
   const Leases leases;
@@ -43,7 +42,7 @@ int drain_for(const Error& fault) {
   const std::string reason = "gpuslice: " + fault.cause();
   log("draining this node: {}", fault.what());
   try {
-    if (const auto node = variable("SLURMD_NODENAME")) drain(*node, reason);
+    if (const auto node = node_name()) drain(*node, reason);
   } catch (const Error& error) {
     log("{}", error.what());
   }
@@ -73,16 +72,20 @@ bool does_without_agent(const Hook& hook) {
 Request make_request(const Hook& hook, const Status& status) {
   const Allocation allocation =
       find_allocation(hook.job, hook.node, status.gpus, Deadline(hook.patience));
-  return {.key = lease_key(hook.job),
-          .name = lease_key(hook.job),
-          .command = fmt::format("Slurm job {}: {}", hook.job, allocation.gres),
+  if (!hook.job.user) {
+    throw Error(Code::kInvalid, "SLURM_JOB_UID or SLURM_JOB_GID is not set to a number",
+                "this program is for slurmd to run");
+  }
+  return {.key = lease_key(hook.job.id),
+          .name = lease_key(hook.job.id),
+          .command = fmt::format("Slurm job {}: {}", hook.job.id, allocation.gres),
           .demand = allocation.demand,
           .wait = hook.patience,
-          .lease = Lease{.uid = slurm_number("SLURM_JOB_UID"),
-                         .gid = slurm_number("SLURM_JOB_GID"),
+          .lease = Lease{.uid = hook.job.user->uid,
+                         .gid = hook.job.user->gid,
                          .enforced = allocation.demand.share.has_value()},
-          .labels = {{"slurm_job", std::to_string(hook.job)},
-                     {kRestartsLabel, std::to_string(hook.restarts)}}};
+          .labels = {{"slurm_job", std::to_string(hook.job.id)},
+                     {kRestartsLabel, std::to_string(hook.job.restarts)}}};
 }
 
 // Says which GPU it is in the words that an administrator would look for.
@@ -110,7 +113,7 @@ void grant(const Hook& hook) {
   const Request request = make_request(hook, status);
   tidy([&] { hook.leases.forget_displaced(request, hook.node); });
   reclaim(hook, status, kTimeToStart);
-  hook.leases.note_grant(hook.job, request);
+  hook.leases.note_grant(hook.job.id, request);
   Request at_once = request;
   at_once.wait.reset();
   try {
@@ -133,7 +136,7 @@ void grant(const Hook& hook) {
 
 std::optional<Request> granted(const Hook& hook) {
   try {
-    return hook.leases.decision(hook.job);
+    return hook.leases.decision(hook.job.id);
   } catch (const Error&) {
     return std::nullopt;
   }
@@ -142,24 +145,24 @@ std::optional<Request> granted(const Hook& hook) {
 // A job that is requeued keeps its ID, and an Epilog can come late or twice.
 bool is_of_an_earlier_run(const Hook& hook, const Request& request) {
   const auto label = request.labels.find(kRestartsLabel);
-  if (label != request.labels.end() && parse_integer<int>(label->second) > hook.restarts) {
+  if (label != request.labels.end() && parse_integer<int>(label->second) > hook.job.restarts) {
     return true;
   }
   const std::string spool = hook.node.spool_directory();
   return access(spool.c_str(), F_OK) == 0 &&
-         activity_of(hook.job, spool, hook.node.name()) == Activity::kStep;
+         activity_of(hook.job.id, spool, hook.node.name()) == Activity::kStep;
 }
 
 void clear_up(const Hook& hook) {
   const std::optional<Request> request = granted(hook);
   if (request && is_of_an_earlier_run(hook, *request)) return;
-  hook.leases.forget(hook.job);  // First: with no note, any later hook finishes the job.
+  hook.leases.forget(hook.job.id);  // First: with no note, any later hook finishes the job.
   if (does_without_agent(hook)) return;
   // Before the release, which sets the agent to checking MPS.
   Status status = hook.leases.status();
-  hook.leases.release(hook.job);
+  hook.leases.release(hook.job.id);
   std::erase_if(status.slices,
-                [&](const SliceStatus& slice) { return slice.lease == lease_key(hook.job); });
+                [&](const SliceStatus& slice) { return slice.lease == lease_key(hook.job.id); });
   reclaim(hook, status, kTimeToStart);
   if (!request) return;
   // Better found now than by the next job.
@@ -179,13 +182,13 @@ int prolog() {
   if (!has_gpus()) return 0;
   umask(022);
   try {
-    const Hook hook("Prolog");
+    const Hook hook("Prolog", facts_of_job());
     try {
       grant(hook);
     } catch (const Error& error) {
       if (is_node_fault(error)) throw;
-      log("job {} is refused: {}", hook.job, error.what());
-      hook.leases.note_refusal(hook.job, error);
+      log("job {} is refused: {}", hook.job.id, error.what());
+      hook.leases.note_refusal(hook.job.id, error);
     }
     return 0;
   } catch (const Error& error) {
@@ -196,7 +199,7 @@ int prolog() {
 int epilog() {
   if (!has_gpus()) return 0;
   try {
-    clear_up(Hook("Epilog"));
+    clear_up(Hook("Epilog", facts_of_job()));
   } catch (const Error& error) {
     if (error.code() == Code::kGpuFault) return drain_for(error);
     log("{}", error.what());

@@ -1,9 +1,8 @@
 // The environment here is the user's. It can lower a task's share, and nothing else.
 #include "base/text.h"
-#include "client/job.h"
-#include "ledger/terms.h"
-#include "mps/site.h"
-#include "slurm/allocation.h"
+#include "entry/enclosing.h"
+#include "entry/entry.h"
+#include "slurm/facts.h"
 #include "slurm/hooks.h"
 #include "slurm/leases.h"
 
@@ -12,13 +11,10 @@ namespace {
 
 constexpr Milliseconds kPatience = 15s;
 
-// Of a TaskProlog's output, only these lines reach the user.
-void tell_user(const std::string& text) { fmt::print("print gpuslice: {}\n", printable(text)); }
-
-void assign(const Assignment& assignment) {
-  if (!assignment.value) return fmt::print("unset {}\n", assignment.name);
-  fmt::print("export {}={}\n", assignment.name, *assignment.value);
-}
+struct TaskStart {
+  Entry entry;
+  std::string notice;  // for the user, if there is anything to say
+};
 
 // A GPUSLICE_STATE_DIR that came with the job must not hide what Prolog decided.
 StateDirectory state_directory() {
@@ -26,79 +22,62 @@ StateDirectory state_directory() {
   return access(usual.standing_leases().c_str(), F_OK) == 0 ? usual : StateDirectory::for_system();
 }
 
-// Not so with --gres=none.
-bool step_has_gpu() {
-  return variable("CUDA_VISIBLE_DEVICES") ||
-         parse_integer<int>(variable("SLURM_GPUS_ON_NODE").value_or("")) > 0 ||
-         parse_integer<int>(variable("SLURM_SHARDS_ON_NODE").value_or("")) > 0;
-}
-
 // sbatch copies its environment, so a job that was submitted from a slice arrives with that slice.
-void leave_submitters_slice() {
-  if (!variable(ledger::kSliceVariable)) return;
-  assign({"LD_PRELOAD", mps::clean_environment().get("LD_PRELOAD")});
-  for (const char* name :
-       {ledger::kSliceVariable, mps::kPipeVariable, "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"}) {
-    assign({name, std::nullopt});
-  }
+TaskStart start_with_no_slice(const Environment& inherited) {
+  return {.entry = slice_named_in(inherited) ? exit_entry(inherited) : Entry{}};
 }
 
 // MPS's percentage is for each process, so the step's is divided among its tasks on this node.
-int task_percentage(const Slice& slice) {
-  const int job = slice.thread_percentage();
-  const int step = parse_integer<int>(variable(kPercentageVariable).value_or("")).value_or(job);
-  const auto tasks = std::ssize(split(variable("SLURM_GTIDS").value_or("0"), ','));
-  return std::max(1, static_cast<int>(std::min(job, step) / tasks));
+int task_percentage(const JobFacts& job, const Slice& slice) {
+  const int granted = slice.thread_percentage();
+  const int step = parse_integer<int>(job.percentage.value_or("")).value_or(granted);
+  return std::max(1, std::min(granted, step) / job.tasks);
 }
 
-void enter(const Slice& slice) {
-  for (Assignment& assignment :
-       job_environment(slice, preloadable_quota_library(), Environment::current())) {
-    if (assignment.name == kPercentageVariable && assignment.value) {
-      assignment.value = std::to_string(task_percentage(slice));
-    }
-    assign(assignment);
-  }
-  if (!slice.incident.empty()) tell_user(fmt::format("{}: {}", slice.name, slice.incident));
+TaskStart start_in(Slice slice, const JobFacts& job, const Environment& inherited) {
+  if (slice.launch_percentage > 0) slice.launch_percentage = task_percentage(job, slice);
+  return {.entry = process_entry(slice, inherited),
+          .notice = slice.incident.empty() ? "" : slice.name + ": " + slice.incident};
 }
 
-// A whole-GPU job can arrive with these variables too, from its user or its submitter.
-bool seems_to_have_share() {
-  return variable("CUDA_VISIBLE_DEVICES") && variable("SLURM_GPUS_ON_NODE") &&
-         (variable(kPercentageVariable) || variable("SLURM_SHARDS_ON_NODE")) &&
-         Node(find_slurm_conf(), variable("SLURMD_NODENAME")).shares_gpus();
-}
-
-void prepare_task(JobId job) {
-  if (!step_has_gpu()) return leave_submitters_slice();
+TaskStart prepare_task(const JobFacts& job, const Environment& inherited) {
+  if (!job.step_has_gpu) return start_with_no_slice(inherited);
   const Leases leases(state_directory(), kPatience);
-  const std::optional<Request> request = leases.decision(job);
-  if (!request && seems_to_have_share()) {
+  const std::optional<Request> request = leases.decision(job.id);
+  if (!request && job.seems_to_have_share && Node(find_slurm_conf(), job.node).shares_gpus()) {
     throw Error(Code::kNotFound, "gpuslice-slurm has not run as its Prolog, so no limit would hold",
                 "an administrator should run 'gpuslice doctor --slurm'");
   }
-  if (!request) return leave_submitters_slice();
-  if (request->demand.share) return enter(leases.claim(job, *request));
-  leave_submitters_slice();
+  if (!request) return start_with_no_slice(inherited);
+  if (request->demand.share) return start_in(leases.claim(job.id, *request), job, inherited);
   try {
-    Leases(state_directory(), 0ms).claim(job, *request);
+    Leases(state_directory(), 0ms).claim(job.id, *request);
   } catch (const Error& error) {
     // A whole GPU has no limit that could be missing, so the job can do without the agent.
     if (error.code() != Code::kUnavailable && error.code() != Code::kTimeout) throw;
   }
+  return start_with_no_slice(inherited);
+}
+
+// Of a TaskProlog's output, only these lines reach the user.
+void tell_user(const std::string& text) { fmt::print("print gpuslice: {}\n", printable(text)); }
+
+void render(const TaskStart& start) {
+  for (const auto& [name, value] : start.entry.variables) {
+    value ? fmt::print("export {}={}\n", name, *value) : fmt::print("unset {}\n", name);
+  }
+  if (!start.notice.empty()) tell_user(start.notice);
 }
 
 }  // namespace
 
 int task_prolog() {
-  // In a heterogeneous step, SLURM_JOB_ID is that of the job's first part.
-  const std::optional<JobId> parents = job_of_parent();
-  const JobId job = parents ? *parents : slurm_number("SLURM_JOB_ID");
+  const JobFacts job = facts_of_task();
   try {
-    prepare_task(job);
+    render(prepare_task(job, Environment::current()));
     return 0;
   } catch (const Error& error) {
-    tell_user(fmt::format("job {} cannot have its GPU: {}", job, error.what()));
+    tell_user(fmt::format("job {} cannot have its GPU: {}", job.id, error.what()));
     return 1;
   }
 }

@@ -2,8 +2,6 @@
 
 #include <thread>
 
-#include "client/job.h"
-
 namespace gpuslice {
 namespace {
 

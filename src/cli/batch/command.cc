@@ -11,8 +11,9 @@
 #include "cli/commands.h"
 #include "cli/slice_options.h"
 #include "client/client.h"
-#include "client/job.h"
 #include "client/visibility.h"
+#include "entry/enclosing.h"
+#include "entry/library.h"
 
 namespace gpuslice::cli {
 namespace {

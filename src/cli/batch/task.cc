@@ -12,7 +12,7 @@
 #include "base/text.h"
 #include "base/utf8.h"
 #include "client/client.h"
-#include "client/job.h"
+#include "entry/entry.h"
 #include "protocol/json.h"
 
 namespace gpuslice::cli {
@@ -112,12 +112,8 @@ void Task::become_command(int news, pid_t batch) const {
                           .wait = Deadline::never().left()};
     const Slice slice =
         Client().acquire(request, [&](const std::string& reason) { tell(news, Waiting{reason}); });
-    // For each line, since a long batch can outlast its installation.
-    const std::string library = preloadable_quota_library();
-    Environment environment = Environment::current();
-    for (const auto& [name, value] : job_environment(slice, library, environment)) {
-      value ? environment.set(name, *value) : environment.unset(name);
-    }
+    const Environment inherited = Environment::current();
+    const Environment environment = process_entry(slice, inherited).applied_to(inherited);
     redirect(open_file(log(), O_WRONLY | O_CREAT | O_TRUNC, 0666), {STDOUT_FILENO, STDERR_FILENO});
 
     // A signal that was meant for the batch, and came before setsid(), is not the command's.

@@ -9,8 +9,9 @@
 #include "base/text.h"
 #include "cli/doctor/checks.h"
 #include "client/client.h"
-#include "client/job.h"
 #include "client/visibility.h"
+#include "entry/enclosing.h"
+#include "entry/library.h"
 #include "mps/daemon.h"
 #include "nvidia/nvml.h"
 
@@ -161,8 +162,7 @@ void check_permissions(Findings& findings) {
     }
   }
   std::ranges::sort(closed);
-  const auto barrier =
-      geteuid() == 0 ? closed_to_others(installed_library("libgpuslice-quota.so")) : std::nullopt;
+  const auto barrier = geteuid() == 0 ? closed_to_others(installed_quota_library()) : std::nullopt;
   if (!closed.empty()) {
     findings.problem("this user cannot open " + join(closed, ", "),
                      "join the group that owns them (see 'ls -l /dev/nvidia*'), and log in again");

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "cli/commands.h"
-#include "ranks/origin.h"
+#include "entry/enclosing.h"
 
 namespace gpuslice::cli {
 namespace {
@@ -219,8 +219,8 @@ mps::Daemon MpsTarget::daemon(const std::string& log_directory) const {
 
 mps::Daemon MpsTarget::own_daemon(const std::string& log_directory) const {
   const auto is_the_agents = [] {
-    const auto terms = ranks::enclosing_slice();
-    return terms ? !terms->allows_own_mps() : variable(ledger::kSliceVariable).has_value();
+    const auto terms = enclosing_slice();
+    return terms ? !terms->allows_own_mps() : slice_named_in(Environment::current()).has_value();
   };
   if (!pipe_directory && is_the_agents()) {
     throw Error(Code::kDenied, "inside a slice, MPS belongs to the agent and serves other jobs too",

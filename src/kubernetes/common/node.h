@@ -5,6 +5,7 @@
 
 #include "base/deadline.h"
 #include "base/fd.h"
+#include "entry/container.h"
 #include "protocol/state_directory.h"
 
 namespace gpuslice::kubernetes {
@@ -17,15 +18,11 @@ struct Node {
   std::string mps_shm = "/dev/shm";  // what the MPS daemons have as /dev/shm
 
   std::string bookings() const { return directory + "/bookings"; }
-  std::string library() const { return directory + "/libgpuslice-quota.so"; }
-  std::string preload_list() const { return directory + "/ld.so.preload"; }
+  ContainerFiles files() const { return ContainerFiles(directory); }
 };
 
 // The lock that the agent and the plugin each hold on their own directory. Empty at the deadline.
 Fd lock_directory(const std::string& path, Deadline deadline);
-
-// Whether any process that this one can see has that slice's directory mounted.
-bool is_mounted(const std::string& slice_directory);
 
 // Takes over SIGINT and SIGTERM, and becomes readable on either. Call it before starting threads.
 Fd watch_for_termination();

@@ -66,10 +66,10 @@ void remove_files(const Node& node) {
   const StateDirectory& state = node.state;
   for (const std::string& path :
        {state.socket(), state.history(), state.slice_records(), state.daemon_records(),
-        state.daemons(), state.turns(), state.slices(true), state.slices(false), node.bookings(),
-        node.library(), node.preload_list()}) {
+        state.daemons(), state.turns(), state.slices(true), state.slices(false), node.bookings()}) {
     remove_tree(path);
   }
+  node.files().remove();
 }
 
 }  // namespace

@@ -166,12 +166,14 @@ class Endpoint::Service final : public v1beta1::DevicePlugin::Service {
       for (const v1beta1::Ids& container : request->containers()) {
         const Entry entry = allocator_.allocate(device_ids(container.ids()));
         auto& answer = *response->add_containers();
-        answer.mutable_envs()->insert(entry.variables.begin(), entry.variables.end());
+        for (const auto& [name, value] : entry.variables) {
+          if (value) (*answer.mutable_envs())[name] = *value;
+        }
         for (const Mount& mount : entry.mounts) {
-          auto& entry = *answer.add_mounts();
-          entry.set_container_path(mount.container_path);
-          entry.set_host_path(mount.host_path);
-          entry.set_read_only(mount.read_only);
+          auto& rendered = *answer.add_mounts();
+          rendered.set_container_path(mount.container_path);
+          rendered.set_host_path(mount.host_path);
+          rendered.set_read_only(mount.read_only);
         }
       }
     });

@@ -68,7 +68,7 @@ class Plugin final : public Allocator {
   Entry allocate(const DeviceIds& device_ids) override {
     const std::lock_guard lock(mutex_);
     Booking booking = book(device_ids);
-    Entry entry = fit_out(node_, catalogue_, booking, registry_.link(device_ids));
+    Entry entry = entry_for(node_, catalogue_, booking, registry_.link(device_ids));
     registry_.add(std::move(booking));
     return entry;
   }
@@ -237,7 +237,7 @@ void run_plugin(const Node& node) {
     throw Error(Code::kExists, fmt::format("another plugin is using {}", node.directory),
                 "run only one on a node");
   }
-  install_library(node);
+  node.files().install();
   Plugin plugin(node);
   do {
     plugin.round();

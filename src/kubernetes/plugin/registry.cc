@@ -8,7 +8,7 @@
 
 #include "base/files.h"
 #include "base/text.h"
-#include "ledger/terms.h"
+#include "entry/enclosing.h"
 #include "protocol/json.h"
 
 namespace gpuslice::kubernetes {
@@ -79,8 +79,7 @@ std::optional<std::string> Registry::slice_directory(const DeviceIds& device_ids
   std::array<char, PATH_MAX> target{};
   if (readlink(link(device_ids).c_str(), target.data(), target.size() - 1) <= 0)
     return std::nullopt;
-  const std::string ledger = fmt::format("{}/{}", target.data(), ledger::kLedgerFile);
-  return access(ledger.c_str(), F_OK) == 0 ? std::optional(target.data()) : std::nullopt;
+  return is_live_slice(target.data()) ? std::optional(target.data()) : std::nullopt;
 }
 
 void Registry::touch(Record& record) {

@@ -1,0 +1,72 @@
+#include "entry/library.h"
+
+#include <elf.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <sys/statvfs.h>
+
+#include <cstring>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/installation.h"
+#include "protocol/state_directory.h"
+
+namespace gpuslice {
+namespace {
+
+std::optional<std::string> why_unloadable(const std::string& path) {
+  const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  struct stat status {};
+  if (!file || fstat(file.get(), &status) != 0) return describe_errno(errno);
+  // Root can open it all the same, but a job that changes user could not.
+  if ((status.st_mode & (S_IRUSR | S_IRGRP | S_IROTH)) == 0) return describe_errno(EACCES);
+  Elf64_Ehdr header{};
+  if (read(file.get(), &header, sizeof header) != sizeof header ||
+      std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 || header.e_type != ET_DYN) {
+    return "it is not a shared library";
+  }
+  if (header.e_shoff + std::size_t{header.e_shnum} * header.e_shentsize >
+      std::size_t(status.st_size)) {
+    return "it is cut short";
+  }
+  if (struct statvfs volume{};
+      fstatvfs(file.get(), &volume) == 0 && (volume.f_flag & ST_NOEXEC) != 0) {
+    return "its filesystem is mounted noexec";
+  }
+  return std::nullopt;
+}
+
+bool is_preloadable(std::string_view path) {
+  return path.find_first_of(kPreloadSeparators) == std::string_view::npos;
+}
+
+// LD_PRELOAD has no quoting, so a path with a space or a colon is reached through a link.
+std::string link_with_plain_name(const std::string& library) {
+  StateDirectory state = StateDirectory::for_client();
+  if (!state.allows_agent_on_demand() || !is_preloadable(state.path())) {
+    state = StateDirectory::personal();
+  }
+  state.claim();
+  const std::string link =
+      fmt::format("{}/lib-{:x}", state.path(), std::hash<std::string>()(library));
+  if (symlink(parent_path(library).c_str(), link.c_str()) != 0 && errno != EEXIST) {
+    throw_errno("create", link);
+  }
+  return fmt::format("{}/{}", link, kQuotaLibrary);
+}
+
+}  // namespace
+
+std::string installed_quota_library() { return installed_library(kQuotaLibrary); }
+
+std::string preloadable_quota_library() {
+  const std::string path = installed_quota_library();
+  if (const auto why = why_unloadable(path)) {
+    throw Error(Code::kSystem, fmt::format("cannot load the quota library {}: {}", path, *why),
+                "make it readable or reinstall gpuslice, since no limit would hold without it");
+  }
+  return is_preloadable(path) ? path : link_with_plain_name(path);
+}
+
+}  // namespace gpuslice
