@@ -38,7 +38,7 @@ gpuslice_result note_failure() noexcept {
       return error != nullptr ? static_cast<gpuslice_result>(error->code()) : GPUSLICE_SYSTEM;
     }
   } catch (...) {
-    last_error = "out of memory";  // Short enough to need none.
+    last_error = "out of memory";  // This fits inside the string object, so it allocates nothing.
     return GPUSLICE_SYSTEM;
   }
 }
@@ -103,7 +103,7 @@ ranks::Options read_options(const gpuslice_mps_options* given) {
           text_of(given->log_directory, "log directory")};
 }
 
-constexpr Milliseconds kPatience = 20s;
+constexpr Milliseconds kTimeout = 20s;
 constexpr Compute kOnePercent = kWholeGpu / 100;
 
 mps::Daemon any_daemon() {
@@ -119,17 +119,17 @@ mps::Daemon own_daemon() {
 }
 
 pid_t find_or_start_server() {
-  if (const mps::Daemon daemon = any_daemon(); is_alive(daemon.presence(Deadline(kPatience)))) {
+  if (const mps::Daemon daemon = any_daemon(); is_alive(daemon.presence(Deadline(kTimeout)))) {
     // With a server listed, this only waits for it to be ready.
-    const Deadline deadline(daemon.is_starting_server() ? kColdStart : kPatience);
+    const Deadline deadline(daemon.is_starting_server() ? kColdStart : kTimeout);
     if (!daemon.servers(deadline).empty()) return daemon.start_server(deadline).pid;
   }
   const mps::Daemon daemon = own_daemon();
-  const mps::Started started = daemon.start({}, Deadline(kPatience));
+  const mps::Started started = daemon.start({}, Deadline(kTimeout));
   try {
     return daemon.start_server(Deadline(kColdStart)).pid;
   } catch (const Error&) {
-    if (started != mps::Started::kReused) daemon.stop(Deadline(kPatience));
+    if (started != mps::Started::kReused) daemon.stop(Deadline(kTimeout));
     throw;
   }
 }
@@ -200,7 +200,7 @@ gpuslice_result gpuslice_mps_daemon_directory(char** path) {
 }
 
 gpuslice_result gpuslice_mps_daemon_start() {
-  return guarded([] { own_daemon().start({}, Deadline(kPatience + kColdStart)); });
+  return guarded([] { own_daemon().start({}, Deadline(kTimeout + kColdStart)); });
 }
 
 gpuslice_result gpuslice_mps_daemon_server(int* server) {
@@ -211,19 +211,20 @@ gpuslice_result gpuslice_mps_daemon_server(int* server) {
 }
 
 gpuslice_result gpuslice_mps_daemon_stop() {
-  return guarded([] { own_daemon().stop(Deadline(kPatience)); });
+  return guarded([] { own_daemon().stop(Deadline(kTimeout)); });
 }
 
 gpuslice_result gpuslice_mps_daemon_get_percentage(int server, int* percentage) {
   return guarded([&] {
     require_given(percentage, "percentage");
-    *percentage = any_daemon().thread_percentage(server, Deadline(kPatience)) / kOnePercent;
+    *percentage = any_daemon().thread_percentage(server, Deadline(kTimeout)) / kOnePercent;
   });
 }
 
 gpuslice_result gpuslice_mps_daemon_set_percentage(int server, int percentage) {
   return guarded([&] {
-    const Compute wanted = std::clamp(percentage, 0, 101) * kOnePercent;  // Both ends are refused.
-    own_daemon().set_thread_percentage(server, wanted, Deadline(kPatience));
+    // The clamp only prevents an overflow: 0 and 101 are still out of range, and are refused.
+    const Compute wanted = std::clamp(percentage, 0, 101) * kOnePercent;
+    own_daemon().set_thread_percentage(server, wanted, Deadline(kTimeout));
   });
 }

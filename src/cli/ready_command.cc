@@ -35,7 +35,7 @@ int check(const Ready& ready) {
   std::vector<std::string> reasons;
   const auto is_ready = [&] {
     try {
-      // Each time, since a system agent may be what we are waiting for.
+      // We may be waiting for a system agent to appear, so the directory is chosen anew each time.
       const Client client(StateDirectory::for_client(), StartAgent::kNever);
       agent = client.configuration(Deadline(std::clamp<Milliseconds>(deadline.left(), 2s, 10s)));
       reasons = shortfalls(agent, wanted);

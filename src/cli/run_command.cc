@@ -40,8 +40,8 @@ struct Run {
   }
 };
 
-// Nobody wants the job once the report's reader has died, and a place in the queue holds others up.
-// The exec ends the thread.
+// Once the report's reader has died nobody wants the job, and its place in the queue would hold
+// others up. So a thread ends this process then. The exec ends that thread.
 void end_with_reader(const Fd& report) {
   std::thread([fd = report.get()] {
     pollfd event{fd, 0, 0};

@@ -8,7 +8,7 @@ template <typename Answer>
 Answer Client::ask(const std::function<Call()>& make_call, Deadline deadline,
                    const OnWaiting& on_waiting) const {
   constexpr int kMostHangUps = 5;  // in a row: more, and it may be this call that kills the agent
-  const auto connect = [&] { return Connection(state_, start_, deadline.within(kPatience)); };
+  const auto connect = [&] { return Connection(state_, start_, deadline.within(kTimeout)); };
   bool was_queued = false;
   for (int hang_ups = 0; hang_ups < kMostHangUps; ++hang_ups) {
     // A request that has been queued outlasts an upgrade of the agent, however long that takes.
@@ -39,12 +39,12 @@ Slice Client::acquire(Request request, const OnWaiting& on_waiting) const {
     request.key = fmt::format("{}@{}", getpid(), Clock::now().time_since_epoch().count());
   }
   validate(request);
-  const Deadline patience(request.wait.value_or(0ms));
+  const Deadline timeout(request.wait.value_or(0ms));
   const auto make_call = [&, first = true]() mutable -> Call {
-    if (request.wait && !std::exchange(first, false)) request.wait = patience.left();
+    if (request.wait && !std::exchange(first, false)) request.wait = timeout.left();
     return Acquire{request};
   };
-  const Deadline deadline(patience.left() + kLongestPreparation + kPatience);
+  const Deadline deadline(timeout.left() + kLongestPreparation + kTimeout);
   return ask<Granted>(make_call, deadline, on_waiting).slice;
 }
 
@@ -68,7 +68,7 @@ void Client::relabel(const std::string& key, const Labels& labels) const {
 // The grace may be an hour, which is too long to wait for an agent that answers nothing.
 std::vector<std::string> Client::stop(const std::string& name) const {
   lookup({});  // the cheapest call
-  return stop(name, Deadline(kLongestStop + kPatience));
+  return stop(name, Deadline(kLongestStop + kTimeout));
 }
 
 std::vector<std::string> Client::stop(const std::string& name, Deadline deadline) const {

@@ -48,18 +48,18 @@ class Client {
   std::vector<std::string> resize(const protocol::Resize& change) const;
 
   Status status(const protocol::Query& query = {}) const;
-  protocol::Configuration configuration(Deadline deadline = Deadline(kPatience)) const;
+  protocol::Configuration configuration(Deadline deadline = Deadline(kTimeout)) const;
   void retire() const;
 
  private:
   // For an answer that needs no waiting. The time that an agent takes to start does not count.
-  static constexpr Milliseconds kPatience = 20s;
+  static constexpr Milliseconds kTimeout = 20s;
 
   template <typename Answer>
   Answer ask(const std::function<protocol::Call()>& make_call, Deadline deadline,
              const OnWaiting& on_waiting = {}) const;
   template <typename Answer>
-  Answer ask(const protocol::Call& call, Deadline deadline = Deadline(kPatience)) const;
+  Answer ask(const protocol::Call& call, Deadline deadline = Deadline(kTimeout)) const;
 
   StateDirectory state_;
   StartAgent start_;

@@ -18,7 +18,7 @@
 namespace gpuslice {
 namespace {
 
-constexpr Milliseconds kRestartPatience = 5s;
+constexpr Milliseconds kRestartTimeout = 5s;
 constexpr off_t kLongestLog = 4 << 20;
 
 [[noreturn]] void throw_silent(const std::string& name) {
@@ -89,7 +89,7 @@ bool has_agent_on_its_way(const StateDirectory& state) {
 Fd await_agent(const StateDirectory& state, Deadline deadline) {
   const Deadline cold_start(deadline.left() + kColdStart);
   if (state.allows_agent_on_demand()) return connect_on_demand(state, cold_start);
-  const Deadline restart = deadline.within(kRestartPatience);
+  const Deadline restart = deadline.within(kRestartTimeout);
   Fd socket;
   cold_start.ask_until([&] {
     socket = connect_to(state.socket(), cold_start);

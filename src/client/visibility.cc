@@ -21,7 +21,8 @@ std::optional<std::vector<std::string>> visible_gpus(const Environment& source) 
   if (const auto order = source.get("CUDA_DEVICE_ORDER")) {
     probe.environment.set("CUDA_DEVICE_ORDER", *order);
   }
-  // Under the caller's own MPS daemon the integers are that daemon's. Otherwise avoid any daemon.
+  // An MPS daemon numbers GPUs in its own way. If the caller has named one, its integers are in
+  // that numbering. If not, the probe must not attach to a daemon that happens to be running.
   probe.environment.set(mps::kPipeVariable, source.get(mps::kPipeVariable).value_or("/dev/null"));
   const Outcome outcome = run(probe, Deadline(kColdStart));
   if (outcome.status != 0) {

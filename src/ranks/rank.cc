@@ -78,7 +78,8 @@ struct Admission {
       verify();
       roster.forget_failure();
     } catch (const Error& error) {
-      // A rank that wants other settings is wrong by itself, and for only as long as they differ.
+      // A recorded failure fails the ranks that come later too. kExists means only that this rank
+      // wants other settings than the running daemon has, which says nothing about the others.
       if (error.code() != Code::kExists) roster.record_failure(error, settings.text());
       throw;
     }
@@ -192,7 +193,8 @@ Rank::Rank(const Options& options) {
 void Rank::leave() {
   if (!roster_ || membership_.process.pid != getpid() || cuda_has_started()) return;
   roster_->leave(membership_);
-  shutdown(watcher_.get(), SHUT_RDWR);  // Closing would not do: forked children have it too.
+  // Forked children have this socket too, so the watcher would not notice a mere close.
+  shutdown(watcher_.get(), SHUT_RDWR);
 }
 
 }  // namespace gpuslice::ranks

@@ -37,7 +37,8 @@ void watch(const Roster& roster, const Membership& membership) {
     poll(events.data(), events.size(), death ? -1 : 200);
     if (events[0].revents == 0) continue;
     if (!roster.has(membership)) return;
-    events[0].fd = -1;  // It has run another program, or it stays a member until it exits.
+    // The rank has hung up but is still on the roster, as after an exec. Only its death is left.
+    events[0].fd = -1;
   }
   roster.leave(membership);
 }

@@ -94,7 +94,7 @@ std::vector<Transcript> question_mps(const mps::Site& site) {
 }  // namespace
 
 std::span<const Check> all_checks() {
-  // The last can leave MPS in need of a restart.
+  // They run in this order. The last one can leave MPS in need of a restart, so none may follow it.
   static constexpr Check kChecks[] = {
       {"cap", "a job's processes together cannot pass its cap", &Examination::check_cap},
       {"view", "CUDA and NVML show a job its slice as the GPU", &Examination::check_view},
@@ -158,12 +158,13 @@ bool Examination::has_company(std::optional<Mode> mode) const {
          std::ranges::any_of(status.gpus, has_outsiders);
 }
 
-// In mode isolated, where MPS's own limit cannot stand in for the library's.
+// Under MPS, its own memory limit would hide a broken quota library. So this uses mode isolated.
 void Examination::check_cap() {
   const std::string over_half = fmt::format("--memory {}M", kCap / 2 / kMiB + 2);
   Load first(demand(Mode::kIsolated, kCap), fmt::format("{} {}", over_half, kIdle),
              finding_.programs);
-  // Until its code is loaded, the second's context could take the room for that, and end it.
+  // The first process needs some memory to load its kernel. If the second started before that, its
+  // context could take that memory, and the first would fail.
   first.wait_until(has_run_a_kernel, "get half of its slice");
   const Outcome second = first.run_beside("gpuslice-load", over_half + " --kernels 0");
   if (second.status == 0) {
@@ -213,7 +214,7 @@ void Examination::check_mps() {
   try {
     job.wait_until(has_run_a_kernel, "run a kernel under MPS");
   } catch (const Error& error) {
-    failure = error;  // What MPS has to say matters all the more.
+    failure = error;  // It is thrown below, once the report has MPS's replies to explain it.
   }
   report_.mps_replies = question_mps(daemon.site());
   if (failure) throw Error(*failure);
@@ -366,7 +367,7 @@ void Examination::check_stop() {
   for (Load* job : {&neighbour, &victim}) job->wait_until(has_run_a_kernel, "run a kernel");
   victim.stop();
 
-  // More than it could have had in flight.
+  // Kernels that were in flight at the stop prove nothing, and there are fewer than eight of those.
   const auto has_gone_on = [stopped = seconds_now()](const Load::Output& output) {
     return std::ranges::count_if(output.samples, [&](auto& at) { return at.time > stopped; }) >= 8;
   };

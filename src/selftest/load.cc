@@ -171,8 +171,8 @@ void Load::fail(std::string_view what) const {
 }
 
 Load::Output Load::wait_until(const std::function<bool(const Output&)>& condition,
-                              std::string_view what, Milliseconds patience) {
-  Deadline(patience).ask_until([&] {
+                              std::string_view what, Milliseconds timeout) {
+  Deadline(timeout).ask_until([&] {
     throw_if_interrupted();
     return has_ended() || condition(output());
   });
@@ -182,7 +182,7 @@ Load::Output Load::wait_until(const std::function<bool(const Output&)>& conditio
 }
 
 Load::Output Load::wait_for_success(Milliseconds duration) {
-  Deadline(duration + kPatience).ask_until([&] {
+  Deadline(duration + kTimeout).ask_until([&] {
     throw_if_interrupted();
     return has_ended();
   });
@@ -192,7 +192,7 @@ Load::Output Load::wait_for_success(Milliseconds duration) {
 
 Outcome Load::run_beside(const std::string& program, const std::string& arguments) const {
   Outcome outcome =
-      run({command_line(program, arguments), environment_in(slice_)}, Deadline(kPatience));
+      run({command_line(program, arguments), environment_in(slice_)}, Deadline(kTimeout));
   record_.push_back({fmt::format("{} {} [in the same slice]", program, arguments), outcome.status,
                      outcome.out, outcome.err});
   return outcome;

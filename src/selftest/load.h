@@ -47,7 +47,7 @@ class Load {
 
   // Throws if the job ends first. `what` completes "it did not ...".
   Output wait_until(const std::function<bool(const Output&)>& condition, std::string_view what,
-                    Milliseconds patience = kPatience);
+                    Milliseconds timeout = kTimeout);
   Output wait_for_success(Milliseconds duration);
   // As `gpuslice stop` does.
   void stop();
@@ -56,7 +56,7 @@ class Load {
   Outcome run_beside(const std::string& program, const std::string& arguments) const;
 
  private:
-  static constexpr Milliseconds kPatience = kColdStart;
+  static constexpr Milliseconds kTimeout = kColdStart;
 
   bool has_ended();
   [[noreturn]] void fail(std::string_view what) const;

@@ -16,11 +16,11 @@ constexpr std::string_view kKeyPrefix = "slurm-";
 // Held for writing from finding that a job has no step until its lease is gone, so that a step
 // which starts meanwhile does not take a slice that is about to close. Only root can write, so a
 // user's lock can delay nothing but the reclaiming.
-Fd lock_note(const std::string& path, short type, Milliseconds patience) {
+Fd lock_note(const std::string& path, short type, Milliseconds timeout) {
   Fd note(open(path.c_str(), (type == F_WRLCK ? O_RDWR : O_RDONLY) | O_CLOEXEC));
   struct flock whole_file {};
   whole_file.l_type = type;
-  Deadline(patience).ask_until(
+  Deadline(timeout).ask_until(
       [&] { return !note || fcntl(note.get(), F_OFD_SETLK, &whole_file) == 0; });
   return note;
 }
@@ -44,7 +44,7 @@ Fd lock_notes(const std::string& directory) {
 }
 
 void write_note(const std::string& path, const std::string& text) {
-  // Two runs of one job's Prolog would share replace_file's draft.
+  // A job's Prolog can run twice at once, and without the lock both would write one draft file.
   const Fd lock = lock_notes(parent_path(path));
   replace_file(path, text, 0644);
 }
@@ -82,21 +82,22 @@ std::optional<Request> Leases::decision(JobId job) const {
   return grant ? std::optional(grant->request) : std::nullopt;
 }
 
-Slice Leases::claim(JobId job, const Request& request) const {
-  lock_note(grant_path(job), F_RDLCK, patience_);
-  auto held = when_available(Deadline(patience_), [&] { return client_.lookup(request.key); });
+Slice Leases::attach(JobId job, const Request& request) const {
+  lock_note(grant_path(job), F_RDLCK, timeout_);
+  auto held = when_available(Deadline(timeout_), [&] { return client_.lookup(request.key); });
   return held ? *std::move(held) : acquire(request);
 }
 
 Status Leases::status() const {
-  return when_available(Deadline(patience_), [&] { return client_.status(); });
+  return when_available(Deadline(timeout_), [&] { return client_.status(); });
 }
 
 void Leases::note_grant(JobId job, const Request& request) const {
   const std::string text = protocol::encode(protocol::Call(protocol::Acquire{request}));
   unlink(refusal_path(job).c_str());
   if (read_file(grant_path(job)) == text) return;
-  release(job);  // A job that is requeued keeps its ID, but perhaps not its GPU.
+  // A requeued job keeps its ID but may get another GPU, so a lease of its earlier run has to go.
+  release(job);
   write_note(grant_path(job), text);
 }
 
@@ -112,7 +113,8 @@ void Leases::forget(JobId job) const {
 
 void Leases::forget_displaced(const Request& newcomer, const Node& node) const {
   const std::string directory = client_.state().standing_leases();
-  const Fd lock = lock_notes(directory);  // A job that was requeued may be getting a new note.
+  // A requeued job may be getting a new note, which must not be removed in place of its old one.
+  const Fd lock = lock_notes(directory);
   for (const std::string& key : list_directory(directory)) {
     const auto job = job_of_lease(key);
     if (!job || key == newcomer.key) continue;
@@ -127,12 +129,12 @@ void Leases::forget_displaced(const Request& newcomer, const Node& node) const {
 }
 
 Slice Leases::acquire(const Request& request) const {
-  return when_available(Deadline(patience_), [&] { return client_.acquire(request); });
+  return when_available(Deadline(timeout_), [&] { return client_.acquire(request); });
 }
 
 void Leases::release(JobId job) const {
   const auto notes =
-      when_available(Deadline(patience_), [&] { return client_.release(lease_key(job)); });
+      when_available(Deadline(timeout_), [&] { return client_.release(lease_key(job)); });
   for (const std::string& note : notes) log("{}", note);
 }
 
@@ -169,7 +171,7 @@ std::vector<SliceStatus> Leases::leftovers(const std::vector<std::string>& gpus)
 }
 
 void Leases::stop_leftovers(const std::vector<std::string>& gpus) const {
-  const Deadline deadline(patience_);
+  const Deadline deadline(timeout_);
   for (const SliceStatus& slice : leftovers(gpus)) {
     log("{}: its job has ended, so the processes that it left on the GPU are stopped", slice.name);
     try {

@@ -17,14 +17,14 @@ std::optional<JobId> job_of_lease(const std::string& key);
 
 class Leases {
  public:
-  // Each call waits up to `patience` for an agent that is restarting or busy, and for room.
-  Leases(const StateDirectory& state, Milliseconds patience)
-      : client_(state, StartAgent::kNever), patience_(patience) {}
+  // Each call waits up to `timeout` for an agent that is restarting or busy, and for room.
+  Leases(const StateDirectory& state, Milliseconds timeout)
+      : client_(state, StartAgent::kNever), timeout_(timeout) {}
 
   // For anybody. What Prolog decided, if it has run and no Epilog has; a refusal is thrown.
   std::optional<Request> decision(JobId job) const;
   // For the job's user: its slice, which is granted again if it has been taken.
-  Slice claim(JobId job, const Request& request) const;
+  Slice attach(JobId job, const Request& request) const;
 
   // The rest are for root.
   Status status() const;
@@ -46,7 +46,7 @@ class Leases {
   std::string refusal_path(JobId job) const;
 
   Client client_;
-  Milliseconds patience_;
+  Milliseconds timeout_;
 };
 
 }  // namespace gpuslice::slurm

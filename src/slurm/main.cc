@@ -6,7 +6,7 @@
 namespace gpuslice::slurm {
 namespace {
 
-// Slurm gives a hook no arguments.
+// Slurm gives a hook no arguments, so the environment has to tell which hook this is.
 int run_hook() {
   const std::string context = variable("SLURM_SCRIPT_CONTEXT").value_or("");
   if (context == "prolog_slurmd") return prolog();

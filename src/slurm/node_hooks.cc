@@ -12,7 +12,7 @@ namespace gpuslice::slurm {
 namespace {
 
 // Long enough for the agent to replace a wedged MPS, or to try a GPU again after an Xid error.
-constexpr Milliseconds kPatience = 15s;
+constexpr Milliseconds kTimeout = 15s;
 // From a job's Prolog to its first step.
 constexpr Milliseconds kTimeToStart = 5s;
 constexpr const char* kRestartsLabel = "slurm_restarts";
@@ -21,13 +21,13 @@ struct Hook {
   Hook(const std::string& name, JobFacts facts)
       : job(std::move(facts)),
         node(find_slurm_conf(), job.node),
-        // Slurm's own timeout would drain the node with no word of why.
-        patience(std::min(kPatience, node.timeout(name).value_or(1h) / 4)),
-        leases(StateDirectory::for_system(), patience) {}
+        // Slurm drains the node if a hook overruns, and gives no cause. So we give up first.
+        timeout(std::min(kTimeout, node.timeout(name).value_or(1h) / 4)),
+        leases(StateDirectory::for_system(), timeout) {}
 
   const JobFacts job;
   const Node node;
-  const Milliseconds patience;
+  const Milliseconds timeout;
   const Leases leases;
 };
 
@@ -49,7 +49,7 @@ int drain_for(const Error& fault) {
   return 1;
 }
 
-// Other jobs' leases are no reason to fail this one.
+// Runs work that concerns other jobs' leases. If it fails, this job can still go ahead.
 template <typename Work>
 void tidy(Work work) {
   try {
@@ -71,7 +71,7 @@ bool does_without_agent(const Hook& hook) {
 
 Request make_request(const Hook& hook, const Status& status) {
   const Allocation allocation =
-      find_allocation(hook.job, hook.node, status.gpus, Deadline(hook.patience));
+      find_allocation(hook.job, hook.node, status.gpus, Deadline(hook.timeout));
   if (!hook.job.user) {
     throw Error(Code::kInvalid, "SLURM_JOB_UID or SLURM_JOB_GID is not set to a number",
                 "this program is for slurmd to run");
@@ -80,7 +80,7 @@ Request make_request(const Hook& hook, const Status& status) {
           .name = lease_key(hook.job.id),
           .command = fmt::format("Slurm job {}: {}", hook.job.id, allocation.gres),
           .demand = allocation.demand,
-          .wait = hook.patience,
+          .wait = hook.timeout,
           .lease = Lease{.uid = hook.job.user->uid,
                          .gid = hook.job.user->gid,
                          .enforced = allocation.demand.share.has_value()},
@@ -97,7 +97,8 @@ void require_healthy(const Status& status, const std::vector<std::string>& uuids
   }
 }
 
-// Failing only this job would be failing every job that Slurm goes on to send there.
+// Slurm takes a GPU for free once its job has ended. If a process of that job will not leave, every
+// job that Slurm sends there would fail in turn, so that is a fault of the node.
 void require_no_leftovers(const Hook& hook, const std::vector<std::string>& uuids) {
   const std::vector<SliceStatus> slices = hook.leases.leftovers(uuids);
   if (slices.empty()) return;
@@ -156,17 +157,18 @@ bool is_of_an_earlier_run(const Hook& hook, const Request& request) {
 void clear_up(const Hook& hook) {
   const std::optional<Request> request = granted(hook);
   if (request && is_of_an_earlier_run(hook, *request)) return;
-  hook.leases.forget(hook.job.id);  // First: with no note, any later hook finishes the job.
+  // Any later hook reclaims a lease that has no note. So the note goes first, in case we die here.
+  hook.leases.forget(hook.job.id);
   if (does_without_agent(hook)) return;
-  // Before the release, which sets the agent to checking MPS.
+  // A release sets the agent to checking MPS, so the GPUs' health is read before it.
   Status status = hook.leases.status();
   hook.leases.release(hook.job.id);
   std::erase_if(status.slices,
                 [&](const SliceStatus& slice) { return slice.lease == lease_key(hook.job.id); });
   reclaim(hook, status, kTimeToStart);
   if (!request) return;
-  // Better found now than by the next job.
-  for (const Deadline deadline(hook.patience);; status = hook.leases.status()) {
+  // If this job has broken its GPU, the node is drained now, before another job is sent to it.
+  for (const Deadline deadline(hook.timeout);; status = hook.leases.status()) {
     try {
       return require_healthy(status, request->demand.gpus);
     } catch (const Error&) {

@@ -1,4 +1,5 @@
-// The environment here is the user's. It can lower a task's share, and nothing else.
+// TaskProlog. It runs in the user's environment, which is therefore trusted only to lower a task's
+// share.
 #include "base/text.h"
 #include "entry/enclosing.h"
 #include "entry/entry.h"
@@ -9,7 +10,7 @@
 namespace gpuslice::slurm {
 namespace {
 
-constexpr Milliseconds kPatience = 15s;
+constexpr Milliseconds kTimeout = 15s;
 
 struct TaskStart {
   Entry entry;
@@ -42,16 +43,16 @@ TaskStart start_in(Slice slice, const JobFacts& job, const Environment& inherite
 
 TaskStart prepare_task(const JobFacts& job, const Environment& inherited) {
   if (!job.step_has_gpu) return start_with_no_slice(inherited);
-  const Leases leases(state_directory(), kPatience);
+  const Leases leases(state_directory(), kTimeout);
   const std::optional<Request> request = leases.decision(job.id);
   if (!request && job.seems_to_have_share && Node(find_slurm_conf(), job.node).shares_gpus()) {
     throw Error(Code::kNotFound, "gpuslice-slurm has not run as its Prolog, so no limit would hold",
                 "an administrator should run 'gpuslice doctor --slurm'");
   }
   if (!request) return start_with_no_slice(inherited);
-  if (request->demand.share) return start_in(leases.claim(job.id, *request), job, inherited);
+  if (request->demand.share) return start_in(leases.attach(job.id, *request), job, inherited);
   try {
-    Leases(state_directory(), 0ms).claim(job.id, *request);
+    Leases(state_directory(), 0ms).attach(job.id, *request);
   } catch (const Error& error) {
     // A whole GPU has no limit that could be missing, so the job can do without the agent.
     if (error.code() != Code::kUnavailable && error.code() != Code::kTimeout) throw;

@@ -35,7 +35,7 @@ Catalogue catalogue_for(const std::string& config, Bytes unmanaged = 0) {
 }
 
 Ids free_ids(const Catalogue& catalogue, const std::vector<Booking>& held) {
-  const std::string& resource = catalogue.offers.front().resource;
+  const std::string& resource = catalogue.resources.front().name;
   const Inventory inventory = take_inventory(catalogue, held, {});
   Ids ids;
   for (const auto& [id, healthy] : inventory.at(resource)) {
@@ -68,15 +68,15 @@ TEST(Inventory, WhateverIsOfferedFitsBesideWhatWasAdmittedUnderEarlierConfigurat
   int admitted = 0;
   for (int step = 0; step < 1500; ++step) {
     const Catalogue& catalogue = catalogues[random() % catalogues.size()];
-    const Resource& offer = catalogue.offers.front();
+    const Resource& resource = catalogue.resources.front();
     const Ids available = free_ids(catalogue, held);
     std::vector<Booking> full = held;
-    for (const std::string& id : available) full.push_back(make_booking(offer, {id}));
+    for (const std::string& id : available) full.push_back(make_booking(resource, {id}));
     ASSERT_TRUE(all_fit(full)) << "step " << step;
 
-    const Ids ids = prefer(offer, available, {}, static_cast<int>(1 + random() % 5));
+    const Ids ids = prefer(resource, available, {}, static_cast<int>(1 + random() % 5));
     if (by_gpu(ids).size() == 1 && random() % 4 != 0) {
-      held.push_back(make_booking(offer, ids));
+      held.push_back(make_booking(resource, ids));
       ++admitted;
     } else if (!held.empty()) {
       held.erase(held.begin() + static_cast<std::ptrdiff_t>(random() % held.size()));
@@ -92,7 +92,7 @@ TEST(Inventory, UnderOneConfigurationEveryIdStaysHealthyAsTheNodeFills) {
     const Inventory empty = take_inventory(catalogue, {}, {});
     std::vector<Booking> held;
     for (Ids ids; !(ids = free_ids(catalogue, held)).empty();) {
-      held.push_back(make_booking(catalogue.offers.front(), {*ids.begin()}));
+      held.push_back(make_booking(catalogue.resources.front(), {*ids.begin()}));
       ASSERT_EQ(take_inventory(catalogue, held, {}), empty) << config;
     }
     EXPECT_EQ(held.size(), empty.begin()->second.size());
@@ -101,9 +101,9 @@ TEST(Inventory, UnderOneConfigurationEveryIdStaysHealthyAsTheNodeFills) {
 
 TEST(Inventory, AnInitContainerAndItsSuccessorAreCountedOnce) {
   const Catalogue catalogue = catalogue_for(replicas(4));
-  const Resource& offer = catalogue.offers.front();
-  const std::vector held{make_booking(offer, {"GPU-a::0", "GPU-a::1"}),
-                         make_booking(offer, {"GPU-a::0"})};
+  const Resource& resource = catalogue.resources.front();
+  const std::vector held{make_booking(resource, {"GPU-a::0", "GPU-a::1"}),
+                         make_booking(resource, {"GPU-a::0"})};
   EXPECT_EQ(free_ids(catalogue, held).size(), 6);
 }
 
@@ -119,7 +119,7 @@ TEST(Inventory, MoreIdsThanKubeletCanListAreRefused) {
 TEST(Preference, TimeSlicesSpreadAndEnforcedReplicasStayTogether) {
   const auto gpus_for_two = [](const char* method) {
     const Catalogue catalogue = catalogue_for(replicas(4, method));
-    return by_gpu(prefer(catalogue.offers.front(), free_ids(catalogue, {}), {}, 2)).size();
+    return by_gpu(prefer(catalogue.resources.front(), free_ids(catalogue, {}), {}, 2)).size();
   };
   EXPECT_EQ(gpus_for_two("timeSlicing"), 2);
   EXPECT_EQ(gpus_for_two("mps"), 1);
@@ -127,7 +127,7 @@ TEST(Preference, TimeSlicesSpreadAndEnforcedReplicasStayTogether) {
 
 TEST(Preference, AContainerJoinsItsInitContainersGpuEvenIfAnotherIsTighter) {
   const Ids available{"GPU-a::0", "GPU-a::1", "GPU-a::2", "GPU-a::3", "GPU-b::0"};
-  EXPECT_EQ(prefer(catalogue_for(kByMemory).offers.front(), available, {"GPU-a::3"}, 2),
+  EXPECT_EQ(prefer(catalogue_for(kByMemory).resources.front(), available, {"GPU-a::3"}, 2),
             (Ids{"GPU-a::0", "GPU-a::3"}));
 }
 

@@ -95,9 +95,9 @@ Deadline Progress::draw(std::size_t running, const std::string& waiting_for) {
                                        failed_ > 0 ? fmt::format(" ({} failed)", failed_) : "",
                                        running, seconds > 0s ? format_duration(seconds) : "0s");
   constexpr std::size_t kWidest = 40;
-  const std::size_t gpu_state =
-      terminal.columns - 1;  // The last column would make some terminals wrap.
-  const std::size_t width = std::min(kWidest, gpu_state - std::min(gpu_state, text.size() + 1));
+  // Writing in the last column would make some terminals wrap.
+  const std::size_t width_left = terminal.columns - 1;
+  const std::size_t width = std::min(kWidest, width_left - std::min(width_left, text.size() + 1));
   const std::size_t done = width * ended_ / total_;
   const std::size_t begun = width * (ended_ + running) / total_;
   const std::string bar =
@@ -105,7 +105,7 @@ Deadline Progress::draw(std::size_t running, const std::string& waiting_for) {
       terminal.styled(repeat(terminal.unicode ? "░" : "-", begun - done), "32") +
       terminal.styled(repeat(terminal.unicode ? "·" : ".", width - begun), "2");
   std::fprintf(stderr, "\r%s%s%s\x1b[K", bar.c_str(), width > 0 ? " " : "",
-               terminal.cut(text, gpu_state).c_str());
+               terminal.cut(text, width_left).c_str());
   drawn_ = true;
   return Deadline(seconds + 1s - elapsed());
 }

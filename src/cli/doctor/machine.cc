@@ -18,7 +18,7 @@
 namespace gpuslice::cli {
 namespace {
 
-constexpr Milliseconds kPatience = 5s;
+constexpr Milliseconds kTimeout = 5s;
 constexpr const char* kRevive =
     "look for Xid errors in dmesg; the GPU may need 'nvidia-smi --gpu-reset', or a reboot";
 
@@ -68,7 +68,7 @@ std::vector<Gpu> check_gpus(Findings& findings) {
   for (const int index : nvidia::missing_gpus(found)) {
     findings.problem(fmt::format("GPU {} is lost, or a cgroup hides it", index), kRevive);
   }
-  const Deadline deadline(kPatience);
+  const Deadline deadline(kTimeout);
   for (std::size_t i = 0; i < gpus.size(); ++i) {
     Gpu& gpu = gpus[i];
     try {
@@ -178,7 +178,7 @@ Status check_agent(Findings& findings, const StateDirectory& state) {
   findings.begin("agent");
   const Client client(state, StartAgent::kNever);
   try {
-    const protocol::Configuration configuration = client.configuration(Deadline(kPatience));
+    const protocol::Configuration configuration = client.configuration(Deadline(kTimeout));
     Status status = client.status();
     findings.ok(fmt::format("it answers, and has {} slice{}", status.slices.size(),
                             status.slices.size() == 1 ? "" : "s"));

@@ -101,7 +101,7 @@ struct Stop {
 
 int stop(const Stop& options) {
   const mps::Daemon daemon = options.target.own_daemon();
-  // The daemon gets half of a deadline in which to quit.
+  // Daemon::stop gives the daemon half of its deadline in which to quit, so the grace counts twice.
   const Deadline deadline(options.target.timeout + 2 * options.grace);
   const mps::Stopped stopped = daemon.stop(deadline, options.grace);
   const char* done = stopped == mps::Stopped::kQuit ? "Stopped the MPS daemon"

@@ -134,11 +134,11 @@ class Picture {
     facts.push_back(printable(gpu.name));
 
     const std::string title = terminal_.cut(fmt::format("GPU {}  ", gpu.index), terminal_.columns);
-    const std::size_t gpu_state = terminal_.columns - display_width(title);
-    while (facts.size() > 1 && display_width(join(facts, ", ")) > gpu_state) facts.pop_back();
+    const std::size_t width_left = terminal_.columns - display_width(title);
+    while (facts.size() > 1 && display_width(join(facts, ", ")) > width_left) facts.pop_back();
     lines_.push_back(
         terminal_.styled(title, kBold) +
-        terminal_.styled(terminal_.cut(join(facts, ", "), gpu_state), gpu.healthy ? "" : kAlarm));
+        terminal_.styled(terminal_.cut(join(facts, ", "), width_left), gpu.healthy ? "" : kAlarm));
   }
 
   std::string segment(char key, std::string_view colour, std::size_t width, double fullness) const {

@@ -6,14 +6,14 @@ namespace gpuslice::kubernetes {
 namespace {
 
 // In the order of their indices, which is the order in which the container's NVML has them.
-std::vector<const ResourceOnGpu*> stock_for(const Resource& offer, const Ids& ids) {
+std::vector<const ResourceOnGpu*> gpus_for(const Resource& resource, const Ids& ids) {
   std::vector<const ResourceOnGpu*> chosen;
   for (const auto& [gpu, its_ids] : by_gpu(ids)) {
-    const ResourceOnGpu* stock = chosen.emplace_back(offer.find(gpu));
-    if (stock == nullptr || std::ssize(its_ids) > stock->units) {
+    const ResourceOnGpu* on_gpu = chosen.emplace_back(resource.find(gpu));
+    if (on_gpu == nullptr || std::ssize(its_ids) > on_gpu->units) {
       throw Error(Code::kInvalid,
                   fmt::format("{} does not have {} of {} under the configuration in force",
-                              printable(gpu.text), its_ids.size(), offer.resource),
+                              printable(gpu.text), its_ids.size(), resource.name),
                   "create the pod again");
     }
   }
@@ -21,20 +21,20 @@ std::vector<const ResourceOnGpu*> stock_for(const Resource& offer, const Ids& id
   return chosen;
 }
 
-void refuse_what_is_not_allowed(const Resource& offer, const Ids& ids,
+void refuse_what_is_not_allowed(const Resource& resource, const Ids& ids,
                                 const std::vector<const ResourceOnGpu*>& gpus) {
   if (ids.empty()) throw Error(Code::kInvalid, "no device was asked for");
-  if (offer.one_each && ids.size() > 1) {
+  if (resource.one_each && ids.size() > 1) {
     throw Error(Code::kInvalid,
                 fmt::format("a container may have only one {}, and this one asks for {}",
-                            offer.resource, ids.size()),
+                            resource.name, ids.size()),
                 "ask for one, or set failRequestsGreaterThanOne to false");
   }
-  if (offer.unit == Unit::kGib && gpus.size() > 1) {
+  if (resource.unit == Unit::kGib && gpus.size() > 1) {
     throw Error(Code::kInvalid,
                 fmt::format("the node has {} GiB free, but no single GPU has, and a container's {} "
                             "is never split between GPUs",
-                            ids.size(), offer.resource),
+                            ids.size(), resource.name),
                 "ask for less, or create the pod again when others have ended");
   }
 }
@@ -56,22 +56,22 @@ bool Booking::is_on(const GpuUuid& gpu) const {
   return std::ranges::count(request.demand.gpus, gpu.text) != 0;
 }
 
-Booking make_booking(const Resource& offer, const Ids& ids) {
-  const std::vector<const ResourceOnGpu*> gpus = stock_for(offer, ids);
-  refuse_what_is_not_allowed(offer, ids, gpus);
+Booking make_booking(const Resource& resource, const Ids& ids) {
+  const std::vector<const ResourceOnGpu*> gpus = gpus_for(resource, ids);
+  refuse_what_is_not_allowed(resource, ids, gpus);
 
-  Booking booking{{offer.resource, ids}};
+  Booking booking{{resource.name, ids}};
   Request& request = booking.request;
-  request.command = fmt::format("{}: {}", offer.resource, ids.size());
-  request.lease = Lease{.any_user = true, .enforced = offer.is_enforced()};
+  request.command = fmt::format("{}: {}", resource.name, ids.size());
+  request.lease = Lease{.any_user = true, .enforced = resource.is_enforced()};
 
   Demand& demand = request.demand;
-  for (const ResourceOnGpu* stock : gpus) demand.gpus.push_back(stock->gpu.text);
+  for (const ResourceOnGpu* on_gpu : gpus) demand.gpus.push_back(on_gpu->gpu.text);
   // Each GPU has a daemon of its own, and a process can be the client of only one.
-  demand.mode = gpus.size() == 1 ? offer.mode : Mode::kIsolated;
-  demand.burst = offer.unit == Unit::kCappedTimeSlice;
+  demand.mode = gpus.size() == 1 ? resource.mode : Mode::kIsolated;
+  demand.burst = resource.unit == Unit::kCappedTimeSlice;
   const Fraction part{booking.units_on_each_gpu(), gpus.front()->units};
-  if (offer.unit == Unit::kGib) {
+  if (resource.unit == Unit::kGib) {
     demand.memory = part.numerator * kGiB;
     // On a GPU of over 100 GiB, one GiB's part is less than MPS can give.
     const Compute least = demand.mode == Mode::kOverlap ? kLeastMpsCompute : 1;

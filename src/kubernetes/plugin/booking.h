@@ -30,8 +30,8 @@ struct Booking {
   bool is_on(const GpuUuid& gpu) const;
 };
 
-// Throws Error(kInvalid) if the offer does not allow these IDs together.
-Booking make_booking(const Resource& offer, const Ids& ids);
+// Throws Error(kInvalid) if the resource does not allow these IDs together.
+Booking make_booking(const Resource& resource, const Ids& ids);
 
 std::map<GpuUuid, std::vector<std::string>> by_gpu(const Ids& ids);
 

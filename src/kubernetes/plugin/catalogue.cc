@@ -41,35 +41,35 @@ Unit shared_unit(const Reader& settings) {
                                                              : Unit::kTimeSlice;
 }
 
-ResourceOnGpu stock_of(const GpuStatus& gpu, Mode mode) {
-  ResourceOnGpu stock{.gpu = gpu.uuid,
-                      .index = gpu.index,
-                      .memory = gpu.memory_usable + gpu.memory_unmanaged,
-                      .unmanaged = gpu.memory_unmanaged};
-  if (gpu.mps) stock.mps_pipe_directory = gpu.mps->pipe_directory;
+ResourceOnGpu part_on(const GpuStatus& gpu, Mode mode) {
+  ResourceOnGpu on_gpu{.gpu = gpu.uuid,
+                       .index = gpu.index,
+                       .memory = gpu.memory_usable + gpu.memory_unmanaged,
+                       .unmanaged = gpu.memory_unmanaged};
+  if (gpu.mps) on_gpu.mps_pipe_directory = gpu.mps->pipe_directory;
   if (!gpu.healthy) {
-    stock.problem = gpu.problem.value_or("it is unhealthy");
+    on_gpu.problem = gpu.problem.value_or("it is unhealthy");
   } else if (mode == Mode::kOverlap && (!gpu.mps || gpu.mps->state != "running")) {
-    stock.problem = "its MPS is not running";
+    on_gpu.problem = "its MPS is not running";
   }
-  return stock;
+  return on_gpu;
 }
 
 }  // namespace
 
 const ResourceOnGpu* Resource::find(const GpuUuid& gpu) const {
-  const auto found = std::ranges::find(stock, gpu, &ResourceOnGpu::gpu);
-  return found != stock.end() ? &*found : nullptr;
+  const auto found = std::ranges::find(gpus, gpu, &ResourceOnGpu::gpu);
+  return found != gpus.end() ? &*found : nullptr;
 }
 
-const Resource* Catalogue::find(const std::string& resource) const {
-  const auto found = std::ranges::find(offers, resource, &Resource::resource);
-  return found != offers.end() ? &*found : nullptr;
+const Resource* Catalogue::find(const std::string& name) const {
+  const auto found = std::ranges::find(resources, name, &Resource::name);
+  return found != resources.end() ? &*found : nullptr;
 }
 
 void Catalogue::withdraw(const std::string& why) {
-  for (Resource& offer : offers) {
-    for (ResourceOnGpu& stock : offer.stock) stock.problem = why;
+  for (Resource& resource : resources) {
+    for (ResourceOnGpu& on_gpu : resource.gpus) on_gpu.problem = why;
   }
 }
 
@@ -105,14 +105,14 @@ Catalogue make_catalogue(const protocol::Configuration& configuration,
     const auto times_named =
         std::erase(unknown, gpu.uuid.text) + std::erase(unknown, std::to_string(gpu.index));
     const bool in_gib = times_named > 0 || settings.text(choice) == "all";
-    Resource& offer = in_gib ? by_memory : shared;
-    ResourceOnGpu& stock = offer.stock.emplace_back(stock_of(gpu, offer.mode));
-    stock.units = in_gib ? static_cast<int>(stock.memory / kGiB) : replicas;
+    Resource& resource = in_gib ? by_memory : shared;
+    ResourceOnGpu& on_gpu = resource.gpus.emplace_back(part_on(gpu, resource.mode));
+    on_gpu.units = in_gib ? static_cast<int>(on_gpu.memory / kGiB) : replicas;
   }
-  if (std::ssize(shared.stock) * replicas > kMostIds) {
+  if (std::ssize(shared.gpus) * replicas > kMostIds) {
     throw Error(Code::kInvalid,
                 fmt::format("{} GPUs with {} replicas each are more than kubelet can list",
-                            shared.stock.size(), replicas),
+                            shared.gpus.size(), replicas),
                 fmt::format("configure at most {} in all", kMostIds));
   }
 
@@ -124,12 +124,13 @@ Catalogue make_catalogue(const protocol::Configuration& configuration,
        settings.text("flags.plugin.deviceIDStrategy") == "index",
        settings.is_on("gpuslice.kubernetes.mountMpsShm")},
       std::move(unknown)};
-  std::erase_if(catalogue.offers, [](const Resource& offer) { return offer.stock.empty(); });
+  std::erase_if(catalogue.resources,
+                [](const Resource& resource) { return resource.gpus.empty(); });
   return catalogue;
 }
 
-std::string device_id(const Resource& offer, const GpuUuid& gpu, int number) {
-  return offer.unit == Unit::kGpu ? gpu.text : fmt::format("{}::{}", gpu.text, number);
+std::string device_id(const Resource& resource, const GpuUuid& gpu, int number) {
+  return resource.unit == Unit::kGpu ? gpu.text : fmt::format("{}::{}", gpu.text, number);
 }
 
 GpuUuid gpu_of(const std::string& id) { return {id.substr(0, id.find("::"))}; }

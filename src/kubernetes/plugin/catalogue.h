@@ -23,12 +23,12 @@ struct ResourceOnGpu {
 };
 
 struct Resource {
-  std::string resource;
+  std::string name;
   Unit unit = Unit::kGpu;
   Mode mode = Mode::kIsolated;
-  bool one_each = false;             // a container may have only one unit
-  bool packed = false;               // fill one GPU before the next
-  std::vector<ResourceOnGpu> stock;  // by index
+  bool one_each = false;            // a container may have only one unit
+  bool packed = false;              // fill one GPU before the next
+  std::vector<ResourceOnGpu> gpus;  // by index
 
   bool is_enforced() const { return unit != Unit::kGpu && unit != Unit::kTimeSlice; }
   const ResourceOnGpu* find(const GpuUuid& gpu) const;
@@ -44,11 +44,11 @@ struct Delivery {
 
 struct Catalogue {
   std::string fingerprint;
-  std::vector<Resource> offers;
+  std::vector<Resource> resources;
   Delivery delivery;
   std::vector<std::string> unknown_gpus;  // named in the configuration, but not on this node
 
-  const Resource* find(const std::string& resource) const;
+  const Resource* find(const std::string& name) const;
   void withdraw(const std::string& why);
 };
 
@@ -63,7 +63,7 @@ Catalogue make_catalogue(const protocol::Configuration& configuration,
 bool has_mps_for_pods(const protocol::Configuration& configuration);
 
 // IDs are NVIDIA's: the GPU's UUID, and for a part of one "::" and a number from 0.
-std::string device_id(const Resource& offer, const GpuUuid& gpu, int number);
+std::string device_id(const Resource& resource, const GpuUuid& gpu, int number);
 GpuUuid gpu_of(const std::string& id);
 
 }  // namespace gpuslice::kubernetes

@@ -36,11 +36,11 @@ Sizes sizes_of(const Demand& demand, const std::vector<const ResourceOnGpu*>& gp
 
 Entry entry_for(const Node& node, const Catalogue& catalogue, const Booking& booking,
                 const std::string& slice_link) {
-  const Resource& offer = *catalogue.find(booking.device_ids.resource);
+  const Resource& resource = *catalogue.find(booking.device_ids.resource);
   const Demand& demand = booking.request.demand;
   std::vector<const ResourceOnGpu*> gpus;
   gpus.reserve(demand.gpus.size());
-  for (const std::string& uuid : demand.gpus) gpus.push_back(offer.find({uuid}));
+  for (const std::string& uuid : demand.gpus) gpus.push_back(resource.find({uuid}));
 
   const HostPaths host{
       .files = node.files(),
@@ -51,8 +51,8 @@ Entry entry_for(const Node& node, const Catalogue& catalogue, const Booking& boo
   if (demand.mode == Mode::kOverlap && host.mps_pipe_directory.empty()) {
     throw Error(Code::kMps, gpus.front()->problem, "create the pod again");
   }
-  Entry entry = offer.unit == Unit::kGpu ? unsliced_container_entry(host)
-                                         : container_entry(sizes_of(demand, gpus), host);
+  Entry entry = resource.unit == Unit::kGpu ? unsliced_container_entry(host)
+                                            : container_entry(sizes_of(demand, gpus), host);
   name_gpus(catalogue.delivery, gpus, entry);
   return entry;
 }

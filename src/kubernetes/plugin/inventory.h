@@ -20,6 +20,6 @@ Inventory take_inventory(const Catalogue& catalogue, const std::vector<Booking>&
                          const std::vector<SliceStatus>& others);
 
 // `size` IDs: all of `required`, and the rest from `available`. Fewer only if there are no more.
-Ids prefer(const Resource& offer, const Ids& available, const Ids& required, int size);
+Ids prefer(const Resource& resource, const Ids& available, const Ids& required, int size);
 
 }  // namespace gpuslice::kubernetes

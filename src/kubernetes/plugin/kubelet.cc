@@ -14,7 +14,7 @@
 namespace gpuslice::kubernetes {
 namespace {
 
-constexpr Milliseconds kCallPatience = 3s;
+constexpr Milliseconds kCallTimeout = 3s;
 
 // Each call has a channel of its own, since one that has failed waits before it connects again.
 template <typename Api, typename Question, typename Answer>
@@ -29,7 +29,7 @@ Answer call(const std::string& socket,
   typename Api::Stub stub(
       grpc::CreateCustomChannel("unix:" + socket, grpc::InsecureChannelCredentials(), arguments));
   grpc::ClientContext context;
-  context.set_deadline(std::chrono::system_clock::now() + kCallPatience);
+  context.set_deadline(std::chrono::system_clock::now() + kCallTimeout);
   Answer answer;
   if (const grpc::Status status = (stub.*method)(&context, question, &answer); !status.ok()) {
     throw Error(Code::kUnavailable,
@@ -77,7 +77,7 @@ class Endpoint::Service final : public v1beta1::DevicePlugin::Service {
     request.set_resource_name(resource_);
     call<v1beta1::Registration>(parent_path(socket_) + "/kubelet.sock",
                                 &v1beta1::Registration::Stub::Register, request);
-    watch_expected_ = Deadline(kCallPatience);
+    watch_expected_ = Deadline(kCallTimeout);
     log("{}: registered with kubelet", resource_);
   }
 

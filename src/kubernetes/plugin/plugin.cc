@@ -15,10 +15,10 @@ namespace gpuslice::kubernetes {
 namespace {
 
 constexpr Milliseconds kRoundInterval = 500ms;
-constexpr Milliseconds kAgentPatience = 5s;
+constexpr Milliseconds kAgentTimeout = 5s;
 // Enough for a departed pod's slice to be freed. Longer waits are left to kubelet's retries.
-constexpr Milliseconds kRoomPatience = 5s;
-constexpr Milliseconds kLockPatience = 2s;
+constexpr Milliseconds kRoomTimeout = 5s;
+constexpr Milliseconds kLockTimeout = 2s;
 
 // An init container is known only by the IDs that it hands on to a later container of its pod.
 void name_after_holder(Request& request, const DeviceIds& device_ids, const Holders& holders) {
@@ -60,8 +60,8 @@ class Plugin final : public Allocator {
 
   Ids prefer(const DeviceIds& available, const Ids& required, int size) override {
     const std::lock_guard lock(mutex_);
-    const Resource* offer = catalogue_.find(available.resource);
-    return kubernetes::prefer(offer != nullptr ? *offer : Resource{}, available.ids, required,
+    const Resource* resource = catalogue_.find(available.resource);
+    return kubernetes::prefer(resource != nullptr ? *resource : Resource{}, available.ids, required,
                               size);
   }
 
@@ -130,16 +130,16 @@ class Plugin final : public Allocator {
   std::vector<SliceStatus> hear_from_agent() {
     Status status;
     try {
-      const protocol::Configuration configuration = agent_.configuration(Deadline(kAgentPatience));
+      const protocol::Configuration configuration = agent_.configuration(Deadline(kAgentTimeout));
       status = agent_.status();  // Even in mid-change, which may be waiting for a release.
       Catalogue catalogue = make_catalogue(configuration, status.gpus);
       report("agent", fmt::format("configuration {} is in force", catalogue.fingerprint));
       for (const std::string& name : catalogue.unknown_gpus) {
         report("byMemory: " + name, "this node has no such GPU");
       }
-      for (const Resource& offer : catalogue.offers) {
-        for (const ResourceOnGpu& stock : offer.stock) {
-          report(fmt::format("GPU {}", stock.index), stock.problem);
+      for (const Resource& resource : catalogue.resources) {
+        for (const ResourceOnGpu& on_gpu : resource.gpus) {
+          report(fmt::format("GPU {}", on_gpu.index), on_gpu.problem);
         }
       }
       locked([&] { catalogue_ = std::move(catalogue); });
@@ -163,13 +163,13 @@ class Plugin final : public Allocator {
   }
 
   Booking book(const DeviceIds& device_ids) const {
-    const Resource* offer = catalogue_.find(device_ids.resource);
-    if (offer == nullptr) {
+    const Resource* resource = catalogue_.find(device_ids.resource);
+    if (resource == nullptr) {
       throw Error(Code::kNotFound,
                   fmt::format("this node no longer offers {}", device_ids.resource),
                   "create the pod again");
     }
-    return make_booking(*offer, device_ids.ids);
+    return make_booking(*resource, device_ids.ids);
   }
 
   // Another plugin may have admitted it, and mounts cannot be added now.
@@ -197,14 +197,14 @@ class Plugin final : public Allocator {
   }
 
   Slice acquire(Request request) const {
-    const protocol::Configuration configuration = agent_.configuration(Deadline(kAgentPatience));
+    const protocol::Configuration configuration = agent_.configuration(Deadline(kAgentTimeout));
     require_settled(configuration);
     if (request.demand.mode == Mode::kOverlap && !has_mps_for_pods(configuration)) {
       throw Error(Code::kMps, "the pod was admitted under MPS, which is no longer configured",
                   "create the pod again");
     }
     request.fingerprint = configuration.fingerprint;
-    request.wait = kRoomPatience;
+    request.wait = kRoomTimeout;
     try {
       return agent_.acquire(request);
     } catch (const Error& error) {  // The agent's advice is for the command line.
@@ -232,7 +232,7 @@ void run_plugin(const Node& node) {
   const Fd termination = watch_for_termination();
   make_directory(node.directory, 0755);
   // kubelet would take a second plugin's registration, and never tell the first.
-  const Fd lock = lock_directory(node.directory, Deadline(kLockPatience));
+  const Fd lock = lock_directory(node.directory, Deadline(kLockTimeout));
   if (!lock) {
     throw Error(Code::kExists, fmt::format("another plugin is using {}", node.directory),
                 "run only one on a node");
