@@ -1,8 +1,6 @@
 #include <sys/stat.h>
 
-#include <future>
-#include <thread>
-
+#include "base/background_call.h"
 #include "base/cold_start.h"
 #include "base/files.h"
 #include "base/installation.h"
@@ -22,18 +20,9 @@ constexpr Milliseconds kTimeout = 5s;
 constexpr const char* kRevive =
     "look for Xid errors in dmesg; the GPU may need 'nvidia-smi --gpu-reset', or a reboot";
 
-// NVML's calls can block for good, so each runs on a thread that can be left behind.
-template <typename Call>
-auto in_background(Call call) {
-  std::packaged_task<decltype(call())()> task(std::move(call));
-  auto answer = task.get_future();
-  std::thread(std::move(task)).detach();
-  return answer;
-}
-
 template <typename Answer>
-Answer await(std::future<Answer> answer, Deadline deadline) {
-  if (answer.wait_for(deadline.left()) == std::future_status::ready) return answer.get();
+Answer await(BackgroundCall<Answer> call, Deadline deadline) {
+  if (auto answer = call.result(deadline)) return *std::move(answer);
   throw Error(Code::kGpuFault, "the driver does not answer");
 }
 
@@ -55,15 +44,15 @@ struct Gpu : nvidia::Gpu {
 
 std::vector<Gpu> check_gpus(Findings& findings) {
   std::vector<Gpu> gpus;
-  std::vector<std::future<nvidia::ComputeMode>> modes;
+  std::vector<BackgroundCall<nvidia::ComputeMode>> modes;
   const std::vector<nvidia::Gpu> found =
-      await(in_background(nvidia::discover_gpus), Deadline(kColdStart));
+      await(BackgroundCall(nvidia::discover_gpus), Deadline(kColdStart));
   for (const nvidia::Gpu& gpu : found) {
     gpus.push_back({gpu});
-    modes.push_back(in_background([gpu] {
+    modes.emplace_back([gpu] {
       nvidia::read_memory(gpu);
       return nvidia::compute_mode(gpu);
-    }));
+    });
   }
   for (const int index : nvidia::missing_gpus(found)) {
     findings.problem(fmt::format("GPU {} is lost, or a cgroup hides it", index), kRevive);

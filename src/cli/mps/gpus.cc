@@ -1,6 +1,4 @@
-#include <future>
-#include <thread>
-
+#include "base/background_call.h"
 #include "base/cold_start.h"
 #include "base/error.h"
 #include "base/text.h"
@@ -14,14 +12,12 @@ namespace {
 
 const std::vector<nvidia::Gpu>& all_gpus() {
   static const std::vector<nvidia::Gpu> gpus = [] {
-    std::packaged_task task(nvidia::discover_gpus);
-    auto result = task.get_future();
-    std::thread(std::move(task)).detach();  // A call into the driver cannot be interrupted.
-    if (result.wait_for(kColdStart) != std::future_status::ready) {
+    auto found = BackgroundCall(nvidia::discover_gpus).result(Deadline(kColdStart));
+    if (!found) {
       throw Error(Code::kTimeout, "NVML did not list the GPUs in " + format_duration(kColdStart),
                   "check nvidia-smi");
     }
-    return result.get();
+    return *std::move(found);
   }();
   return gpus;
 }
