@@ -14,7 +14,7 @@ namespace gpuslice {
 namespace {
 
 // Every setting, by its key. A line here makes the key known, reads it, and puts it in the
-// fingerprint. A member of a new type also needs a `read` and a `show` below.
+// fingerprint. A member of a new type also needs a `read`, a `show` and a `recall` below.
 template <typename AnyConfig, typename Visit>
 void for_each_setting(AnyConfig& config, Visit visit) {
   visit("gpuslice.mode", config.mode);
@@ -32,7 +32,7 @@ void for_each_setting(AnyConfig& config, Visit visit) {
 }
 
 // Each `read` is given a field that has a value. Each `show` spells equal values alike, and
-// different ones differently.
+// different ones differently. Each `recall` undoes a `show`.
 
 void read(const Field& field, bool& value) { value = field.boolean(); }
 
@@ -62,17 +62,17 @@ void show(const std::optional<Mode>& value, const std::string& key, Settings& se
 
 constexpr const char* kUnlimited = "unlimited";
 
-void read(const Field& field, UserLimits& limits) {
-  field.allow({"memory", "slices"});
+void read_limits(const Field& memory, const Field& slices, UserLimits& limits) {
   const auto is_limit = [](const Field& limit) {
     return limit && lower_case(limit.text()) != kUnlimited;
   };
-  if (const Field memory = field["memory"]; is_limit(memory)) {
-    limits.memory = memory.parsed(parse_size);
-  }
-  if (const Field slices = field["slices"]; is_limit(slices)) {
-    limits.slices = slices.integer(0, 1'000'000);
-  }
+  if (is_limit(memory)) limits.memory = memory.parsed(parse_size);
+  if (is_limit(slices)) limits.slices = slices.integer(0, 1'000'000);
+}
+
+void read(const Field& field, UserLimits& limits) {
+  field.allow({"memory", "slices"});
+  read_limits(field["memory"], field["slices"], limits);
 }
 
 std::string exact_size(Bytes size) {
@@ -124,12 +124,38 @@ void show(const std::set<std::string>& gpus, const std::string& key, Settings& s
   settings[key] = gpus.empty() ? "none" : join({gpus.begin(), gpus.end()}, ",");
 }
 
+// A single value is spelled as a file may have it.
+template <typename Value>
+void recall(const Settings& settings, const std::string& key, Value& value) {
+  if (const Field field = Field::of_setting(settings, key)) read(field, value);
+}
+
+void recall(const Settings& settings, const std::string& key, UserLimits& limits) {
+  read_limits(Field::of_setting(settings, key + ".memory"),
+              Field::of_setting(settings, key + ".slices"), limits);
+}
+
+// A user's name may have dots in it, so it is all that lies between the key and the last dot.
+void recall(const Settings& settings, const std::string& key,
+            std::map<std::string, UserLimits>& users) {
+  for (const auto& [full_key, value] : settings) {
+    if (!full_key.starts_with(key + ".") || !full_key.ends_with(".slices")) continue;
+    const std::string users_key = full_key.substr(0, full_key.rfind('.'));
+    if (users_key != key) recall(settings, users_key, users[users_key.substr(key.size() + 1)]);
+  }
+}
+
+void recall(const Settings& settings, const std::string& key, std::set<std::string>& gpus) {
+  const Field field = Field::of_setting(settings, key);
+  if (!field || field.text() == "none") return;
+  for (const std::string& gpu : split(field.text(), ',')) gpus.insert(gpu);
+}
+
 // Pods come with any uid and at any moment, and a resource is offered only while its MPS answers.
 void imply_mps_for_pods(const Field& root, Config& config) {
   const bool has_replicas = config.sharing.method == Sharing::Method::kMps;
-  if (config.mode == Mode::kIsolated || (!has_replicas && config.kubernetes.by_memory.empty())) {
-    return;
-  }
+  if (!has_replicas && config.kubernetes.by_memory.empty()) return;
+  if (config.mode_of_capped_pods() != Mode::kOverlap) return;
   for (const Field& field : {root["gpuslice.mps.multiUser"], root["gpuslice.mps.keepUp"]}) {
     if (field && !field.boolean()) {
       field.fail(fmt::format("{} needs it on", has_replicas ? "sharing.mps" : "byMemory"),
@@ -184,6 +210,13 @@ Settings settings_of(const Config& config) {
   for_each_setting(config, [&](const char* key, const auto& value) { show(value, key, settings); });
   nvidia_plugin::show(config, settings);
   return settings;
+}
+
+Config config_of(const Settings& settings) {
+  Config config;
+  for_each_setting(config, [&](const char* key, auto& value) { recall(settings, key, value); });
+  nvidia_plugin::recall(settings, config);
+  return config;
 }
 
 std::string fingerprint(const Settings& settings) {

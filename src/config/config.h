@@ -61,6 +61,9 @@ struct Config {
   // What was accepted but may not be what was meant, such as NVIDIA's settings that have no effect
   // here. Each names its line and key.
   std::vector<std::string> warnings;
+
+  // In which pods get the replicas of sharing.mps, and GiBs of memory.
+  Mode mode_of_capped_pods() const { return mode.value_or(Mode::kOverlap); }
 };
 
 // Both throw Error(kInvalid), naming the file, line and key.
@@ -71,6 +74,11 @@ Config load_config(const std::string& path);
 using Settings = std::map<std::string, std::string>;
 Settings settings_of(const Config& config);
 std::string fingerprint(const Settings& settings);
+
+// The reverse of settings_of, for a front end that has been told the agent's settings. That agent
+// may be of another release, so an unknown key is ignored and a missing one has its default. Throws
+// Error(kInvalid) for a value that this release cannot read.
+Config config_of(const Settings& settings);
 
 // A line for each key whose value differs.
 std::vector<std::string> differences(const Settings& wanted, const Settings& in_force);

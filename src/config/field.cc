@@ -45,6 +45,17 @@ std::string advice(const std::string& unknown, const std::vector<std::string>& k
 Field::Field(yaml::NodePointer root, const std::string& file_name)
     : node_(std::move(root)), file_name_(&file_name) {}
 
+Field Field::of_setting(const std::map<std::string, std::string>& settings,
+                        const std::string& key) {
+  Field made;
+  made.path_ = key;
+  if (const auto found = settings.find(key); found != settings.end()) {
+    made.node_ = std::make_shared<yaml::Node>(
+        yaml::Node{.kind = yaml::Node::Kind::kScalar, .text = found->second});
+  }
+  return made;
+}
+
 Field Field::child(std::string name, std::size_t line, yaml::NodePointer node) const {
   Field made(std::move(node), *file_name_);
   made.line_ = line;
@@ -134,6 +145,8 @@ int Field::integer(int least, int most) const {
 }
 
 std::string Field::describe(std::string_view remark) const {
+  if (file_name_ == nullptr)
+    return printable(fmt::format("the agent's setting {}: {}", path_, remark));
   return printable(fmt::format("{} line {}: {}{}{}", *file_name_, line_, path_,
                                path_.empty() ? "" : ": ", remark));
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,6 +16,9 @@ class Field {
  public:
   // `file_name` must outlive every field of the file.
   Field(yaml::NodePointer root, const std::string& file_name);
+  // One of the settings that an agent has reported, which are in no file.
+  static Field of_setting(const std::map<std::string, std::string>& settings,
+                          const std::string& key);
 
   explicit operator bool() const { return node_ && node_->kind != yaml::Node::Kind::kNull; }
   bool is_scalar() const { return node_ && node_->kind == yaml::Node::Kind::kScalar; }
@@ -50,10 +54,11 @@ class Field {
   [[noreturn]] void reject(std::string_view what, const std::string& next_step) const;
 
  private:
+  Field() = default;
   Field child(std::string name, std::size_t line, yaml::NodePointer node) const;
 
   yaml::NodePointer node_;
-  const std::string* file_name_;
+  const std::string* file_name_ = nullptr;  // null for an agent's setting
   std::size_t line_ = 1;
   std::string name_;
   std::string path_;

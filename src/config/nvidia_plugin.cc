@@ -17,6 +17,13 @@ constexpr const char* kListStrategy = "flags.plugin.deviceListStrategy";
 constexpr const char* kIdStrategy = "flags.plugin.deviceIDStrategy";
 constexpr const char* kPolicy = "flags.plugin.sharedDevicesAllocationPolicy";
 
+// What the two sections under `sharing` come to. These are keys of Settings, but not of the file.
+constexpr const char* kMethod = "sharing.method";
+constexpr const char* kResource = "sharing.resource";
+constexpr const char* kReplicas = "sharing.replicas";
+constexpr const char* kOneEach = "sharing.failRequestsGreaterThanOne";
+constexpr std::string_view kMethods[] = {"none", "timeSlicing", "mps"};  // by Sharing::Method
+
 // The rest of NVIDIA's settings besides `sharing`, as of v0.20.
 struct Flag {
   const char* key;
@@ -82,9 +89,9 @@ std::optional<Sharing> read_method(const Field& section, Sharing::Method method,
     resource.allow({"name", "rename", "devices", "replicas"});
     const Field name = resource["name"];
     const bool is_gpu = resource_name(name) == kGpuResource;
-    const bool is_capped = is_mps && config.mode != Mode::kIsolated;
+    const bool is_mps_client = is_mps && config.mode_of_capped_pods() == Mode::kOverlap;
     const int replicas =
-        resource["replicas"].integer(2, is_capped ? kMostMpsReplicas : kMostReplicas);
+        resource["replicas"].integer(2, is_mps_client ? kMostMpsReplicas : kMostReplicas);
     if (!is_gpu) {
       config.warnings.push_back(name.describe(
           fmt::format("only {} can be shared, so {} has no effect", kGpuResource, name.text())));
@@ -120,6 +127,11 @@ void read_list_strategy(const Field& field, Config& config) {
   config.kubernetes.list_in_variable = in_variable || !as_mounts;
 }
 
+void read_choices(const Field& id_strategy, const Field& policy, Config& config) {
+  config.kubernetes.list_by_index = is_other(id_strategy, "uuid", "index");
+  config.kubernetes.packed = is_other(policy, "distributed", "packed");
+}
+
 }  // namespace
 
 std::vector<std::string> keys() {
@@ -136,8 +148,7 @@ void read(const Field& root, const std::vector<std::string>& supported, Config& 
     }
   }
   read_list_strategy(root[kListStrategy], config);
-  config.kubernetes.list_by_index = is_other(root[kIdStrategy], "uuid", "index");
-  config.kubernetes.packed = is_other(root[kPolicy], "distributed", "packed");
+  read_choices(root[kIdStrategy], root[kPolicy], config);
   const Field sliced_section = root["sharing.timeSlicing"];
   const auto sliced = read_method(sliced_section, Sharing::Method::kTimeSlicing, config);
   const auto mps = read_method(root["sharing.mps"], Sharing::Method::kMps, config);
@@ -155,12 +166,32 @@ void show(const Config& config, Settings& settings) {
   settings[kIdStrategy] = plugin.list_by_index ? "index" : "uuid";
   settings[kPolicy] = plugin.packed ? "packed" : "distributed";
   const Sharing& sharing = config.sharing;
-  constexpr const char* kMethods[] = {"none", "timeSlicing", "mps"};
-  settings["sharing.method"] = kMethods[static_cast<int>(sharing.method)];
-  settings["sharing.resource"] = sharing.resource;
-  settings["sharing.replicas"] = std::to_string(sharing.replicas);
-  settings["sharing.failRequestsGreaterThanOne"] =
-      sharing.fail_requests_greater_than_one ? "true" : "false";
+  settings[kMethod] = kMethods[static_cast<int>(sharing.method)];
+  settings[kResource] = sharing.resource;
+  settings[kReplicas] = std::to_string(sharing.replicas);
+  settings[kOneEach] = sharing.fail_requests_greater_than_one ? "true" : "false";
+}
+
+void recall(const Settings& settings, Config& config) {
+  const auto field = [&](const char* key) { return Field::of_setting(settings, key); };
+  if (const Field strategies = field(kListStrategy)) {
+    const std::vector<std::string> names = split(strategies.text(), ',');
+    config.kubernetes.list_in_variable = std::ranges::count(names, "envvar") != 0;
+    config.kubernetes.list_as_mounts = std::ranges::count(names, "volume-mounts") != 0;
+  }
+  read_choices(field(kIdStrategy), field(kPolicy), config);
+
+  Sharing& sharing = config.sharing;
+  if (const Field method = field(kMethod)) {
+    const auto* found = std::ranges::find(kMethods, method.text());
+    if (found == std::end(kMethods)) method.reject("a way of sharing", "");
+    sharing.method = static_cast<Sharing::Method>(found - std::begin(kMethods));
+  }
+  if (const Field resource = field(kResource)) sharing.resource = resource.text();
+  if (const Field replicas = field(kReplicas))
+    sharing.replicas = replicas.integer(1, kMostReplicas);
+  if (const Field one_each = field(kOneEach))
+    sharing.fail_requests_greater_than_one = one_each.boolean();
 }
 
 }  // namespace gpuslice::nvidia_plugin

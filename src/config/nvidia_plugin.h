@@ -17,5 +17,6 @@ std::vector<std::string> keys();
 void read(const Field& root, const std::vector<std::string>& supported, Config& config);
 
 void show(const Config& config, Settings& settings);
+void recall(const Settings& settings, Config& config);
 
 }  // namespace gpuslice::nvidia_plugin

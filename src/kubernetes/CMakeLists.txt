@@ -23,7 +23,7 @@ target_link_libraries(kubelet_api PUBLIC PkgConfig::GRPC)
 
 # What is offered, and what a container gets for it. No I/O.
 add_library(gpuslice_offers STATIC plugin/booking.cc plugin/catalogue.cc plugin/inventory.cc)
-target_link_libraries(gpuslice_offers PUBLIC gpuslice_policy)
+target_link_libraries(gpuslice_offers PUBLIC gpuslice_config gpuslice_policy)
 
 add_executable(gpuslice-kubernetes
   plugin/container.cc keeper/keeper.cc plugin/kubelet.cc main.cc

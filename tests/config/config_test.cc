@@ -286,6 +286,34 @@ TEST(Config, ADamagedFileIsReadOrRefusedInOnePrintableLine) {
   }
 }
 
+TEST(Config, EverySettingIsReadBackFromWhatTheAgentReports) {
+  const Settings everything_changed = meaning(R"(
+flags: {plugin: {deviceListStrategy: volume-mounts, deviceIDStrategy: index, sharedDevicesAllocationPolicy: packed}}
+sharing: {mps: {renameByDefault: true, resources: [{name: gpu, replicas: 3}]}}
+gpuslice:
+  mode: isolated
+  mps: {multiUser: true, keepUp: true, exclusive: true, idleTimeout: 0s}
+  stopGrace: 1ms
+  stopEscapes: true
+  limits: {everyUser: {memory: 1.0001G, slices: 0}, users: {a: {}, a.slices: {slices: 2}}}
+  kubernetes: {byMemory: [0, 2], capTimeSlices: true, mountMpsShm: true}
+)");
+  for (const auto& [key, usual] : settings_of({}))
+    EXPECT_NE(everything_changed.at(key), usual) << key;
+  for (const Settings& settings : {everything_changed, meaning(kClean), settings_of({})}) {
+    EXPECT_EQ(settings_of(config_of(settings)), settings);
+  }
+}
+
+TEST(Config, TheSettingsOfAnotherReleaseAreReadAsFarAsTheyCanBe) {
+  EXPECT_EQ(settings_of(config_of({{"gpuslice.fromTheFuture", "1"}})), settings_of({}));
+  for (const char* key :
+       {"gpuslice.mode", "gpuslice.stopGrace", "sharing.method", "sharing.replicas"}) {
+    const std::string error = error_of([&] { config_of({{key, "novel"}}); });
+    EXPECT_TRUE(error.starts_with(fmt::format("the agent's setting {}: ", key))) << error;
+  }
+}
+
 TEST(Config, OnlyARegularFileIsLoaded) {
   const std::string directory = fmt::format("{}config-{}", testing::TempDir(), getpid());
   make_directory(directory, 0700);

@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "cli/doctor/checks.h"
 #include "client/client.h"
+#include "config/config.h"
 #include "slurm_conf/node.h"
 
 namespace gpuslice::cli {
@@ -179,8 +180,8 @@ void check_system_agent(Findings& findings, const Node& node) {
         fmt::format("root has no agent at {}, so a GPU job would drain this node", state.path()),
         "run 'systemctl enable --now gpusliced' as root");
   }
-  auto settings = Client(state, StartAgent::kNever).configuration(Deadline(5s)).settings;
-  if (settings["gpuslice.limits.everyUser.slices"] == "0") return;
+  const Settings settings = Client(state, StartAgent::kNever).configuration(Deadline(5s)).settings;
+  if (config_of(settings).every_user.slices == 0) return;
   findings.problem("any user can take GPUs from Slurm's jobs with 'gpuslice run'",
                    "add under 'gpuslice:' in /etc/gpuslice/config.yaml");
   findings.line_to_add("limits: {everyUser: {slices: 0}, users: {root: {}}}");

@@ -1,6 +1,7 @@
 #include "kubernetes/plugin/catalogue.h"
 
 #include "base/text.h"
+#include "config/config.h"
 
 namespace gpuslice::kubernetes {
 namespace {
@@ -9,36 +10,10 @@ constexpr const char* kMemoryResource = "gpuslice.io/memory-gib";
 // kubelet takes a list of at most 4 MiB, which is about 60,000 IDs.
 constexpr int kMostIds = 50'000;
 
-class Reader {
- public:
-  explicit Reader(const protocol::Configuration& configuration)
-      : settings_(configuration.settings) {}
-
-  const std::string& text(const std::string& key) const {
-    const auto found = settings_.find(key);
-    if (found == settings_.end()) {
-      throw Error(Code::kInvalid, fmt::format("the agent has no setting {}", key),
-                  "run the same release of gpusliced and gpuslice-kubernetes");
-    }
-    return found->second;
-  }
-
-  // For a single value too.
-  bool lists(const std::string& key, const std::string& value) const {
-    return std::ranges::count(split(text(key), ','), value) != 0;
-  }
-  bool is_on(const std::string& key) const { return text(key) == "true"; }
-
- private:
-  const std::map<std::string, std::string>& settings_;
-};
-
-Unit shared_unit(const Reader& settings) {
-  const std::string& method = settings.text("sharing.method");
-  if (method == "none") return Unit::kGpu;
-  if (method != "timeSlicing") return Unit::kReplica;
-  return settings.is_on("gpuslice.kubernetes.capTimeSlices") ? Unit::kCappedTimeSlice
-                                                             : Unit::kTimeSlice;
+Unit shared_unit(const Config& config) {
+  if (config.sharing.method == Sharing::Method::kNone) return Unit::kGpu;
+  if (config.sharing.method == Sharing::Method::kMps) return Unit::kReplica;
+  return config.kubernetes.cap_time_slices ? Unit::kCappedTimeSlice : Unit::kTimeSlice;
 }
 
 ResourceOnGpu part_on(const GpuStatus& gpu, Mode mode) {
@@ -79,32 +54,36 @@ void require_settled(const protocol::Configuration& configuration) {
                                               join(configuration.pending, "; ")));
 }
 
-bool has_mps_for_pods(const protocol::Configuration& configuration) {
-  return Reader(configuration).is_on("gpuslice.mps.multiUser");
+void require_mode_for_pods(const Demand& demand, const protocol::Configuration& configuration) {
+  if (demand.mode != Mode::kOverlap || config_of(configuration.settings).mps.multi_user) return;
+  throw Error(Code::kMps, "the pod was admitted under MPS, which is no longer configured",
+              "create the pod again");
 }
 
 Catalogue make_catalogue(const protocol::Configuration& configuration,
                          const std::vector<GpuStatus>& gpus) {
   require_settled(configuration);
-  const Reader settings(configuration);
-  const Mode enforcing =
-      settings.text("gpuslice.mode") == "isolated" ? Mode::kIsolated : Mode::kOverlap;
-  const Unit unit = shared_unit(settings);
-  Resource shared{settings.text("sharing.resource"), unit,
-                  unit == Unit::kReplica ? enforcing : Mode::kIsolated,
-                  settings.is_on("sharing.failRequestsGreaterThanOne"),
-                  settings.text("flags.plugin.sharedDevicesAllocationPolicy") == "packed"};
+  const Config config = config_of(configuration.settings);
+  const KubernetesSettings& settings = config.kubernetes;
+  const Unit unit = shared_unit(config);
+  Resource shared{.name = config.sharing.resource,
+                  .unit = unit,
+                  .mode = unit == Unit::kReplica ? config.mode_of_capped_pods() : Mode::kIsolated,
+                  .one_each = config.sharing.fail_requests_greater_than_one,
+                  .packed = settings.packed};
   // Packing leaves the largest holes, which is all that lets a large request in.
-  Resource by_memory{kMemoryResource, Unit::kGib, enforcing, false, true};
-  const int replicas = parse_integer<int>(settings.text("sharing.replicas")).value_or(1);
+  Resource by_memory{.name = kMemoryResource,
+                     .unit = Unit::kGib,
+                     .mode = config.mode_of_capped_pods(),
+                     .packed = true};
+  const int replicas = config.sharing.replicas;
 
-  const std::string choice = "gpuslice.kubernetes.byMemory";
-  std::vector<std::string> unknown = split(settings.text(choice), ',');
-  for (const char* word : {"all", "none"}) std::erase(unknown, word);
+  std::set<std::string> unknown = settings.by_memory;
+  const bool all_in_gib = unknown.erase("all") != 0;
   for (const GpuStatus& gpu : gpus) {
     const auto times_named =
-        std::erase(unknown, gpu.uuid.text) + std::erase(unknown, std::to_string(gpu.index));
-    const bool in_gib = times_named > 0 || settings.text(choice) == "all";
+        unknown.erase(gpu.uuid.text) + unknown.erase(std::to_string(gpu.index));
+    const bool in_gib = all_in_gib || times_named > 0;
     Resource& resource = in_gib ? by_memory : shared;
     ResourceOnGpu& on_gpu = resource.gpus.emplace_back(part_on(gpu, resource.mode));
     on_gpu.units = in_gib ? static_cast<int>(on_gpu.memory / kGiB) : replicas;
@@ -116,14 +95,13 @@ Catalogue make_catalogue(const protocol::Configuration& configuration,
                 fmt::format("configure at most {} in all", kMostIds));
   }
 
-  const std::string strategy = "flags.plugin.deviceListStrategy";
-  Catalogue catalogue{
-      configuration.fingerprint,
-      {std::move(shared), std::move(by_memory)},
-      {settings.lists(strategy, "envvar"), settings.lists(strategy, "volume-mounts"),
-       settings.text("flags.plugin.deviceIDStrategy") == "index",
-       settings.is_on("gpuslice.kubernetes.mountMpsShm")},
-      std::move(unknown)};
+  Catalogue catalogue{.fingerprint = configuration.fingerprint,
+                      .resources = {std::move(shared), std::move(by_memory)},
+                      .delivery = {.in_variable = settings.list_in_variable,
+                                   .as_mounts = settings.list_as_mounts,
+                                   .by_index = settings.list_by_index,
+                                   .mps_shm = settings.mount_mps_shm},
+                      .unknown_gpus = {unknown.begin(), unknown.end()}};
   std::erase_if(catalogue.resources,
                 [](const Resource& resource) { return resource.gpus.empty(); });
   return catalogue;

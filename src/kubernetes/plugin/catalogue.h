@@ -59,8 +59,9 @@ void require_settled(const protocol::Configuration& configuration);
 Catalogue make_catalogue(const protocol::Configuration& configuration,
                          const std::vector<GpuStatus>& gpus);
 
-// Whether a pod of any uid can use MPS under this configuration.
-bool has_mps_for_pods(const protocol::Configuration& configuration);
+// A pod may have any uid, so only MPS that serves every user will do for one. Throws Error(kMps) if
+// the demand needs that, and this configuration does not have it.
+void require_mode_for_pods(const Demand& demand, const protocol::Configuration& configuration);
 
 // IDs are NVIDIA's: the GPU's UUID, and for a part of one "::" and a number from 0.
 std::string device_id(const Resource& resource, const GpuUuid& gpu, int number);

@@ -199,10 +199,7 @@ class Plugin final : public Allocator {
   Slice acquire(Request request) const {
     const protocol::Configuration configuration = agent_.configuration(Deadline(kAgentTimeout));
     require_settled(configuration);
-    if (request.demand.mode == Mode::kOverlap && !has_mps_for_pods(configuration)) {
-      throw Error(Code::kMps, "the pod was admitted under MPS, which is no longer configured",
-                  "create the pod again");
-    }
+    require_mode_for_pods(request.demand, configuration);
     request.fingerprint = configuration.fingerprint;
     request.wait = kRoomTimeout;
     try {
