@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "cli/commands.h"
+#include "cli/slice_options.h"
 #include "client/client.h"
 #include "protocol/json.h"
 #include "ui/table.h"
@@ -34,9 +35,8 @@ std::string gpu_table(const std::vector<GpuStatus>& gpus) {
 
 std::string compute_cell(const SliceStatus& slice, const GrantStatus& grant) {
   if (!grant.compute_limit) return "no limit";
-  const char* of_what = slice.mode == Mode::kOverlap ? " of SMs" : " of time";
-  std::string cell =
-      format_compute(grant.compute_limit->compute) + of_what + (slice.burst ? ", burst" : "");
+  std::string cell = fmt::format("{} of {}{}", format_compute(grant.compute_limit->compute),
+                                 shared_under(slice.mode), slice.burst ? ", burst" : "");
   if (const auto other = grant.other_compute_in_force())
     cell += fmt::format(" ({} in force)", format_compute(*other));
   return cell;

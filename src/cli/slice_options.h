@@ -11,4 +11,9 @@ void add_demand_options(Parser& command, Demand& demand);
 // --wait[=TIME]. With no time, it is a century.
 void add_wait_option(Parser& command, std::optional<Milliseconds>& wait, const std::string& help);
 
+// What a percentage of compute is a percentage of.
+constexpr std::string_view shared_under(Mode mode) {
+  return mode == Mode::kOverlap ? "SMs" : "time";
+}
+
 }  // namespace gpuslice::cli

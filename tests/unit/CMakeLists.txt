@@ -9,3 +9,5 @@ target_compile_definitions(shared_formats_test PRIVATE
   FORMATS_DIRECTORY="${CMAKE_CURRENT_SOURCE_DIR}/formats")
 
 add_unit_test(text_test SOURCES utf8_test.cc LIBRARIES gpuslice_ui)
+
+add_unit_test(capacity_test SOURCES capacity_test.cc LIBRARIES gpuslice_policy)

@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "base/utf8.h"
+#include "cli/slice_options.h"
 #include "ui/table.h"
 
 namespace gpuslice::cli {
@@ -172,7 +173,7 @@ class Picture {
     if (!grant.compute_limit) return "no limit";
     const std::optional<Compute> other = grant.other_compute_in_force();
     return fmt::format("{}{} {}{}", format_compute(other.value_or(grant.compute_limit->compute)),
-                       slice.burst ? "+" : "", slice.mode == Mode::kOverlap ? "SMs" : "time",
+                       slice.burst ? "+" : "", shared_under(slice.mode),
                        other ? ", not " + format_compute(grant.compute_limit->compute) : "");
   }
 

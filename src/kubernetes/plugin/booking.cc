@@ -70,14 +70,13 @@ Booking make_booking(const Resource& resource, const Ids& ids) {
   // Each GPU has a daemon of its own, and a process can be the client of only one.
   demand.mode = gpus.size() == 1 ? resource.mode : Mode::kIsolated;
   demand.burst = resource.unit == Unit::kCappedTimeSlice;
-  const Fraction part{booking.units_on_each_gpu(), gpus.front()->units};
-  if (resource.unit == Unit::kGib) {
-    demand.memory = part.numerator * kGiB;
-    // On a GPU of over 100 GiB, one GiB's part is less than MPS can give.
-    const Compute least = demand.mode == Mode::kOverlap ? kLeastMpsCompute : 1;
-    demand.compute = std::max(least, static_cast<Compute>(part.of(kWholeGpu)));
+  const Piece piece = resource.piece_of(*gpus.front());
+  const int count = booking.units_on_each_gpu();
+  if (piece.memory) {
+    demand.memory = count * *piece.memory;
+    demand.compute = compute_for(count, piece, *demand.mode);
   } else {
-    demand.share = part;
+    demand.share = Fraction{count, piece.per_gpu};
   }
   validate(demand);
   return booking;

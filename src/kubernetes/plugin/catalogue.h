@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "policy/capacity.h"
 #include "protocol/messages.h"
 
 namespace gpuslice::kubernetes {
@@ -31,6 +32,10 @@ struct Resource {
   std::vector<ResourceOnGpu> gpus;  // by index
 
   bool is_enforced() const { return unit != Unit::kGpu && unit != Unit::kTimeSlice; }
+  Piece piece_of(const ResourceOnGpu& gpu) const {
+    return {.per_gpu = gpu.units,
+            .memory = unit == Unit::kGib ? std::optional(kGiB) : std::nullopt};
+  }
   const ResourceOnGpu* find(const GpuUuid& gpu) const;
 };
 

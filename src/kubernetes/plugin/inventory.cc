@@ -1,67 +1,31 @@
 #include "kubernetes/plugin/inventory.h"
 
-#include <cmath>
-
 namespace gpuslice::kubernetes {
 namespace {
 
-// Parts of one GPU.
-struct Load {
-  double memory = 0;
-  double compute = 0;
-};
-
-double ratio(std::int64_t part, std::int64_t whole) {
-  return static_cast<double>(part) / static_cast<double>(std::max<std::int64_t>(whole, 1));
-}
-
-Load load_of(Bytes memory, Compute compute, const ResourceOnGpu& on_gpu) {
-  return {ratio(memory, on_gpu.memory), ratio(compute, kWholeGpu)};
-}
-
-Load load_of_each_id(const Booking& booking, const ResourceOnGpu& on_gpu) {
-  const Demand& demand = booking.request.demand;
-  const double share = demand.share ? ratio(demand.share->numerator, demand.share->denominator) : 0;
-  const Load load = demand.share
-                        ? Load{share, share}
-                        : load_of(demand.memory.value_or(0), demand.compute.value_or(0), on_gpu);
-  const int units = booking.units_on_each_gpu();
-  return {load.memory / units, load.compute / units};
-}
-
-Load load_on(const ResourceOnGpu& on_gpu, const std::vector<Booking>& held,
-             const std::vector<SliceStatus>& others) {
+Occupancy occupancy_of(const ResourceOnGpu& on_gpu, const std::vector<Booking>& held,
+                       const std::vector<SliceStatus>& others) {
   // Counted by ID, because an init container hands its IDs on to the containers after it.
-  std::map<std::pair<std::string, std::string>, Load> parts;
+  std::map<std::pair<std::string, std::string>, Load> by_id;
   for (const Booking& booking : held) {
-    const Load each = load_of_each_id(booking, on_gpu);
+    const Load each = load_of(booking.request.demand, on_gpu.memory) / booking.units_on_each_gpu();
     for (const std::string& id : booking.device_ids.ids) {
       if (gpu_of(id) != on_gpu.gpu) continue;
-      Load& part = parts[{booking.device_ids.resource, id}];
-      part = {std::max(part.memory, each.memory), std::max(part.compute, each.compute)};
+      Load& load = by_id[{booking.device_ids.resource, id}];
+      load = either(load, each);
     }
   }
-  Load sum;
-  const auto add = [&](Load load) { sum = {sum.memory + load.memory, sum.compute + load.compute}; };
-  for (const auto& [id, part] : parts) add(part);
+  Load taken;
+  for (const auto& [id, load] : by_id) taken = taken + load;
   for (const SliceStatus& slice : others) {
     for (const GrantStatus& grant : slice.gpus) {
       if (grant.uuid != on_gpu.gpu) continue;
-      add(load_of(grant.memory_limit, grant.compute_limit.value_or(Percent{}).compute, on_gpu));
+      const Compute compute = grant.compute_limit.value_or(Percent{}).compute;
+      taken =
+          taken + load_of(Grant{.memory = grant.memory_limit, .compute = compute}, on_gpu.memory);
     }
   }
-  return sum;
-}
-
-int free_units(const Resource& resource, const ResourceOnGpu& on_gpu, Load taken) {
-  constexpr double kRoundingError = 1e-6;
-  double by_memory = (1 - taken.memory) * on_gpu.units;
-  // Programs outside gpuslice make a share smaller, but a GiB stays a GiB.
-  if (resource.unit == Unit::kGib) {
-    by_memory = (1 - taken.memory) * ratio(on_gpu.memory, kGiB) - ratio(on_gpu.unmanaged, kGiB);
-  }
-  const double fit = std::min(by_memory, (1 - taken.compute) * on_gpu.units);
-  return static_cast<int>(std::floor(fit + kRoundingError));
+  return {.memory = on_gpu.memory, .unmanaged = on_gpu.unmanaged, .taken = taken};
 }
 
 }  // namespace
@@ -83,7 +47,8 @@ Inventory take_inventory(const Catalogue& catalogue, const std::vector<Booking>&
         return booking.is_enforced() != resource.is_enforced() && booking.is_on(on_gpu.gpu);
       };
       const bool is_open = on_gpu.problem.empty() && std::ranges::none_of(held, is_in_the_way);
-      int free = is_open ? free_units(resource, on_gpu, load_on(on_gpu, held, others)) : 0;
+      int free =
+          is_open ? how_many_fit(resource.piece_of(on_gpu), occupancy_of(on_gpu, held, others)) : 0;
       for (int number = 0; number < on_gpu.units; ++number) {
         if (devices.try_emplace(device_id(resource, on_gpu.gpu, number), free > 0).second) --free;
       }
