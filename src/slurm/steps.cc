@@ -14,16 +14,22 @@ namespace {
 
 constexpr std::string_view kExternStep = "4294967292";
 
-// A slurmstepd that was killed leaves its socket. Knocking with the wrong type of socket tells a
-// live one from that without disturbing it.
-bool is_listening(const Fd& directory, const std::string& name) {
-  const Fd knocker(socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0));
-  if (!knocker) return true;  // A job that cannot be shown dead keeps its slice.
+// Whether the kernel says that nobody listens there. Any other failure proves nothing.
+bool refuses(int socket_type, const Fd& directory, const std::string& name) {
+  const Fd caller(socket(AF_UNIX, socket_type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  if (!caller) return false;
   sockaddr_un address{.sun_family = AF_UNIX};
   fmt::format("/proc/self/fd/{}/{}", directory.get(), name)
       .copy(address.sun_path, sizeof address.sun_path - 1);
-  return connect(knocker.get(), reinterpret_cast<sockaddr*>(&address), sizeof address) == 0 ||
-         (errno != ECONNREFUSED && errno != ENOENT);
+  return connect(caller.get(), reinterpret_cast<sockaddr*>(&address), sizeof address) != 0 &&
+         (errno == ECONNREFUSED || errno == ENOENT);
+}
+
+// A slurmstepd that was killed leaves its socket. Linux answers a datagram socket with "wrong type"
+// only if the stream socket is live, which tells the two apart without disturbing the slurmstepd.
+// gVisor refuses the datagram socket either way, so a refusal is checked by really connecting.
+bool is_listening(const Fd& directory, const std::string& name) {
+  return !refuses(SOCK_DGRAM, directory, name) || !refuses(SOCK_STREAM, directory, name);
 }
 
 }  // namespace

@@ -83,3 +83,27 @@ def test_mode_auto_runs_the_job_where_every_server_fails(in_gvisor):
     script = f"gpuslice run --share 1/4 -- sh -c '{LOAD} >&2; gpuslice ls --json'"
     (job,) = json.loads(in_gvisor(script, "mps_server_crashes=1"))["slices"]
     assert job["mode"] == "isolated" and "cannot use MPS" in job["mode_reason"]
+
+
+def test_a_slurm_jobs_slice_is_reclaimed_only_once_its_step_has_died(in_gvisor):
+    step = (
+        "import socket, time; s = socket.socket(socket.AF_UNIX);"
+        "s.bind('spool/n_1.0'); s.listen(); open('listening', 'w'); time.sleep(600)"
+    )
+    script = f"""
+        cd $GPUSLICE_SIM_DIR/tmp; mkdir spool
+        printf 'SlurmdSpoolDir=%s/spool\\nNodeName=n Gres=gpu:1,mps:100\\n' $PWD >slurm.conf
+        printf 'Name=gpu File=/dev/nvidia0\\nName=mps Count=100\\n' >gres.conf
+        export SLURM_CONF=$PWD/slurm.conf SLURMD_NODENAME=n SLURM_JOB_UID=0 SLURM_JOB_GID=0
+        export SLURM_JOB_ID=1 SLURM_JOB_GPUS=0
+        gpusliced 2>/dev/null &
+        await 'gpuslice ready >&2'
+        SLURM_SCRIPT_CONTEXT=prolog_slurmd gpuslice-slurm
+        {PYTHON} -c "{step}" & step=$!
+        await 'test -e listening'
+        SLURM_SCRIPT_CONTEXT=epilog_slurmd gpuslice-slurm; gpuslice ls --json
+        kill -KILL $step; wait $step || true
+        SLURM_SCRIPT_CONTEXT=epilog_slurmd gpuslice-slurm; gpuslice ls --json
+    """
+    listings = [json.loads(line)["slices"] for line in in_gvisor(script).splitlines()]
+    assert [[entry["name"] for entry in slices] for slices in listings] == [["slurm-1"], []]
