@@ -5,12 +5,13 @@
 #include "nvidia/nvml.h"
 #include "ranks/gpus.h"
 #include "ranks/watcher.h"
+#include "ui/remark.h"
 
 namespace gpuslice::cli {
 
 void add_rank_commands(Parser& program) {
   Parser survey = program.subcommand(ranks::kSurveyCommand, "");
-  survey.divert_failures([](const Error& error) { fmt::print(stderr, "{}\n", error.what()); });
+  survey.divert_failures([](const Error& error) { remark(error.what()); });
   survey.action([] {
     for (const nvidia::Gpu& gpu : nvidia::discover_gpus()) {
       fmt::print("{} {} {}\n", gpu.uuid.text, gpu.index, gpu.capability);

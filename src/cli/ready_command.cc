@@ -1,10 +1,10 @@
 #include <memory>
 
-#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/slice_options.h"
 #include "client/client.h"
 #include "config/config.h"
+#include "ui/remark.h"
 
 namespace gpuslice::cli {
 namespace {
@@ -45,12 +45,10 @@ int check(const Ready& ready) {
     return reasons.empty();
   };
   if (deadline.ask_until(is_ready, 100ms)) {
-    fmt::print("ready: configuration {} is in force\n", agent.fingerprint);
+    remark(fmt::format("ready: configuration {} is in force", agent.fingerprint), STDOUT_FILENO);
     return 0;
   }
-  for (const std::string& reason : reasons) {
-    fmt::print(stderr, "gpuslice: not ready: {}\n", printable(reason));
-  }
+  for (const std::string& reason : reasons) remark("gpuslice: not ready: " + reason);
   return 1;
 }
 

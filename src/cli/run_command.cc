@@ -4,7 +4,6 @@
 #include <poll.h>
 #include <sys/stat.h>
 
-#include <cstdio>
 #include <memory>
 #include <thread>
 
@@ -18,6 +17,7 @@
 #include "entry/enclosing.h"
 #include "entry/entry.h"
 #include "entry/library.h"
+#include "ui/remark.h"
 
 namespace gpuslice::cli {
 namespace {
@@ -56,9 +56,9 @@ int report_exec_failure(const Run& run, int error) {
   const bool looks_like_a_time =
       run.request.wait && searched && std::isdigit(static_cast<unsigned char>(program[0])) != 0;
   if (!run.tell("errno", error, program)) {
-    fmt::print(stderr, "gpuslice: {}: {}{}\n", printable(program),
-               searched ? "command not found" : describe_errno(error),
-               looks_like_a_time ? "; a time is given as --wait=TIME" : "");
+    remark(fmt::format("gpuslice: {}: {}{}", program,
+                       searched ? "command not found" : describe_errno(error),
+                       looks_like_a_time ? "; a time is given as --wait=TIME" : ""));
   }
   return error == ENOENT ? kCommandNotFound : kCannotExecute;
 }
@@ -99,7 +99,7 @@ int run_in_slice(Run& run) {
   if (run.report && run.request.wait) end_with_reader(run.report);
   const Slice slice = Client().acquire(run.request, [&](const std::string& reason) {
     if (run.tell("waiting", 0, reason)) return;
-    std::fprintf(stderr, "gpuslice: waiting: %s\n", printable(reason).c_str());
+    remark("gpuslice: waiting: " + reason);
   });
 
   for (const auto& [name, value] : process_entry(slice, Environment::current()).variables) {

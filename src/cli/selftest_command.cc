@@ -1,6 +1,5 @@
 #include <array>
 #include <csignal>
-#include <cstdio>
 #include <memory>
 
 #include "base/text.h"
@@ -11,6 +10,7 @@
 #include "policy/selection.h"
 #include "selftest/checks.h"
 #include "selftest/load.h"
+#include "ui/remark.h"
 #include "ui/terminal.h"
 
 namespace gpuslice::cli {
@@ -76,19 +76,16 @@ std::vector<GpuStatus> choose_gpus(const std::vector<std::string>& ids) {
 // Findings are shown as they come. With --json that is on stderr.
 class Commentary {
  public:
-  explicit Commentary(std::FILE* stream)
-      : stream_(stream), terminal_(Terminal::at(fileno(stream))) {}
+  explicit Commentary(int stream) : stream_(stream), terminal_(Terminal::at(stream)) {}
 
   void say(const std::string& line) const {
-    std::fprintf(stream_, "%s%s\n", terminal_.interactive ? "\r\x1b[K" : "", line.c_str());
-    std::fflush(stream_);
+    write_remark(stream_, fmt::format("{}{}\n", terminal_.interactive ? "\r\x1b[K" : "", line));
   }
 
   void begin(const Check& check) const {
     if (!terminal_.interactive) return;
     const std::string line = fmt::format("  ....  {:<11}  {}", check.name, check.claim);
-    std::fputs(terminal_.cut(line, terminal_.columns - 1).c_str(), stream_);
-    std::fflush(stream_);
+    write_remark(stream_, terminal_.cut(line, terminal_.columns - 1));
   }
 
   void end(const Finding& finding) {
@@ -104,7 +101,7 @@ class Commentary {
   int conclude() const {
     const auto [passed, failed, skipped] = counts_;
     say(fmt::format("{} passed, {} failed, {} skipped.", passed, failed, skipped));
-    if (failed > 0 && stream_ == stdout) {
+    if (failed > 0 && stream_ == STDOUT_FILENO) {
       say("Try 'gpuslice doctor'. For a bug report, attach the output of 'gpuslice selftest "
           "--json'.");
     }
@@ -112,7 +109,7 @@ class Commentary {
   }
 
  private:
-  std::FILE* stream_;
+  int stream_;
   Terminal terminal_;
   std::array<int, 3> counts_{};
 };
@@ -125,7 +122,7 @@ int run_selftest(const Selftest& options) {
   const std::vector<Check> checks = choose_checks(options.checks);
   refuse_to_nest();
   const std::vector<GpuStatus> gpus = choose_gpus(options.gpus);
-  Commentary commentary(options.json ? stderr : stdout);
+  Commentary commentary(options.json ? STDERR_FILENO : STDOUT_FILENO);
   std::vector<GpuReport> reports;
   catch_interrupts();
   try {

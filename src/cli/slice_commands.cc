@@ -1,10 +1,10 @@
 // The commands that act on a running slice.
 #include <memory>
 
-#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/suggestions.h"
 #include "client/client.h"
+#include "ui/remark.h"
 
 namespace gpuslice::cli {
 namespace {
@@ -12,7 +12,7 @@ namespace {
 constexpr const char* kNameHelp = "The slice, as 'gpuslice ls' names it";
 
 int print_notes(const std::vector<std::string>& notes) {
-  for (const std::string& note : notes) fmt::print("{}\n", printable(note));
+  for (const std::string& note : notes) remark(note, STDOUT_FILENO);
   return 0;
 }
 

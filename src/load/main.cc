@@ -89,7 +89,7 @@ int main(int argc, char** argv) {
   try {
     return gpuslice::load::run_command(argc, argv);
   } catch (const gpuslice::Error& error) {
-    fmt::print(stderr, "gpuslice-load: {}\n", error.what());
+    std::fprintf(stderr, "gpuslice-load: %s\n", error.what());
     return error.code() == gpuslice::Code::kInvalid ? gpuslice::load::kUsageError : 1;
   }
 }

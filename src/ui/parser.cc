@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "ui/outline.h"
+#include "ui/remark.h"
 
 namespace gpuslice::cli {
 
@@ -207,7 +208,7 @@ int run_program(const std::string& name, const std::string& summary, int argc, c
     if (chosen.take_failure) {
       chosen.take_failure(error);
     } else {
-      std::fprintf(stderr, "%s: %s\n", name.c_str(), printable(error.what()).c_str());
+      remark(fmt::format("{}: {}", name, error.what()));
     }
     return failure_status;
   };
@@ -216,7 +217,7 @@ int run_program(const std::string& name, const std::string& summary, int argc, c
     std::reverse(words.begin(), words.end());
     app.parse(words);
     if (!chosen.action) {
-      std::fputs(app.help().c_str(), stderr);
+      write_remark(STDERR_FILENO, app.help());
       return kUsageStatus;
     }
     failure_status = chosen.failure_status;

@@ -2,7 +2,6 @@
 #include <sys/stat.h>
 #include <sys/wait.h>
 
-#include <cstdio>
 #include <memory>
 
 #include "base/files.h"
@@ -14,6 +13,7 @@
 #include "client/visibility.h"
 #include "entry/enclosing.h"
 #include "entry/library.h"
+#include "ui/remark.h"
 
 namespace gpuslice::cli {
 namespace {
@@ -239,7 +239,7 @@ int run_batch(const BatchOptions& options) {
   try {
     write_all(STDOUT_FILENO, summary, "standard output");
   } catch (const Error& error) {
-    std::fprintf(stderr, "gpuslice: %s\n", error.what());
+    remark(fmt::format("gpuslice: {}", error.what()));
     return status != 0 ? status : kSomeFailed;  // kOwnFailure would say that nothing was run.
   }
   return status;

@@ -1,8 +1,7 @@
 #include "cli/batch/report.h"
 
-#include <cstdio>
-
 #include "base/text.h"
+#include "ui/remark.h"
 #include "ui/table.h"
 #include "ui/terminal.h"
 
@@ -59,12 +58,12 @@ Milliseconds Progress::elapsed() const {
 }
 
 void Progress::erase() {
-  if (std::exchange(drawn_, false)) std::fputs(kEraseLine, stderr);
+  if (std::exchange(drawn_, false)) write_remark(STDERR_FILENO, kEraseLine);
 }
 
 void Progress::say(const std::string& message) {
   erase();
-  std::fprintf(stderr, "gpuslice: %s\n", printable(message).c_str());
+  remark("gpuslice: " + message);
 }
 
 void Progress::count(const Task& ended) {
@@ -104,8 +103,8 @@ Deadline Progress::draw(std::size_t running, const std::string& waiting_for) {
       terminal.styled(repeat(terminal.unicode ? "█" : "#", done), "32") +
       terminal.styled(repeat(terminal.unicode ? "░" : "-", begun - done), "32") +
       terminal.styled(repeat(terminal.unicode ? "·" : ".", width - begun), "2");
-  std::fprintf(stderr, "\r%s%s%s\x1b[K", bar.c_str(), width > 0 ? " " : "",
-               terminal.cut(text, width_left).c_str());
+  write_remark(STDERR_FILENO, fmt::format("\r{}{}{}\x1b[K", bar, width > 0 ? " " : "",
+                                          terminal.cut(text, width_left)));
   drawn_ = true;
   return Deadline(seconds + 1s - elapsed());
 }

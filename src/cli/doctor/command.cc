@@ -1,17 +1,15 @@
-#include <cstdio>
 #include <memory>
 
 #include "base/error.h"
-#include "base/text.h"
 #include "cli/commands.h"
 #include "cli/doctor/checks.h"
+#include "ui/remark.h"
 
 namespace gpuslice::cli {
 
 void Findings::print(const char* level, const std::string& text, const std::string& fix) const {
-  fmt::print("{:8} {}: {}\n", level, topic_, printable(text));
-  if (!fix.empty()) fmt::print("{:8} fix: {}\n", "", printable(fix));
-  std::fflush(stdout);
+  remark(fmt::format("{:8} {}: {}", level, topic_, text), STDOUT_FILENO);
+  if (!fix.empty()) remark(fmt::format("{:8} fix: {}", "", fix), STDOUT_FILENO);
 }
 
 void Findings::warning(const std::string& text, const std::string& fix) const {
@@ -24,7 +22,7 @@ void Findings::problem(const std::string& text, const std::string& fix) {
 }
 
 void Findings::line_to_add(const std::string& line) const {
-  fmt::print("{:12} {}\n", "", printable(line));
+  remark(fmt::format("{:12} {}", "", line), STDOUT_FILENO);
 }
 
 void add_doctor_command(Parser& program) {
@@ -36,7 +34,6 @@ void add_doctor_command(Parser& program) {
     Findings findings;
     const std::vector<GpuStatus> gpus = check_machine(findings);
     if (*slurm) check_slurm(findings, gpus);
-    std::fflush(stdout);
     _exit(findings.any_problem() ? 1 : 0);  // not by return: a thread may be stuck in the driver
   });
 }

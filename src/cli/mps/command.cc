@@ -1,7 +1,6 @@
 #include "cli/mps/command.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <numeric>
 
 #include "base/cold_start.h"
@@ -9,12 +8,10 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "entry/enclosing.h"
+#include "ui/remark.h"
 
 namespace gpuslice::cli {
 namespace {
-
-// On stderr, since what `start` prints on stdout is for eval.
-void tell(std::string_view message) { fmt::print(stderr, "{}\n", printable(message)); }
 
 int read_number(const std::string& text, int least, const char* what) {
   const auto number = parse_integer<int>(text);
@@ -74,8 +71,8 @@ int start(const Start& options) {
   const char* done = reused                            ? "Reusing the MPS daemon"
                      : started == mps::Started::kFresh ? "Started an MPS daemon"
                                                        : "Replaced a hung or dead MPS daemon";
-  tell(fmt::format("{} in {}{}.", done, daemon.site().pipe_directory, server));
-  if (reused && options.log_directory) tell("It keeps the log directory that it started with.");
+  remark(fmt::format("{} in {}{}.", done, daemon.site().pipe_directory, server));
+  if (reused && options.log_directory) remark("It keeps the log directory that it started with.");
   print_variables(daemon, launch.gpus);
   return 0;
 }
@@ -108,7 +105,7 @@ int stop(const Stop& options) {
                      : stopped == mps::Stopped::kKilled
                          ? "Killed the MPS processes that did not quit"
                          : "No MPS daemon was running";
-  tell(fmt::format("{} in {}.", done, daemon.site().pipe_directory));
+  remark(fmt::format("{} in {}.", done, daemon.site().pipe_directory));
   return 0;
 }
 
@@ -166,10 +163,10 @@ int set(const Set& options) {
   if (options.threads) daemon.set_thread_percentage(server, *options.threads, deadline);
   if (options.priority) daemon.set_priority(*options.priority, deadline);
 
-  tell("Set. It reaches new clients only: running ones keep what they have.");
+  remark("Set. It reaches new clients only: running ones keep what they have.");
   if (server || !(options.threads || options.memory)) return 0;
   for (const mps::Server& running : servers) {
-    tell(
+    remark(
         fmt::format("Server {0} is running, and keeps its own limits: add --server {0} to change "
                     "them for its new clients.",
                     running.pid));

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "cli/mps/command.h"
+#include "ui/remark.h"
 #include "ui/table.h"
 
 namespace gpuslice::cli {
@@ -119,7 +120,7 @@ void if_supported(Read read) {
     read();
   } catch (const Error& error) {
     if (error.code() != Code::kMps) throw;
-    fmt::print(stderr, "{}\n", printable(error.cause()));
+    remark(error.cause());
   }
 }
 
