@@ -15,6 +15,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/process.h"
+#include "base/resource_limits.h"
 #include "base/text.h"
 
 namespace gpuslice {
@@ -69,6 +70,7 @@ bool become(const std::optional<Credentials>& account) {
     const pid_t heir = fork();
     if (heir < 0) report_errno(report);
     if (heir > 0) _exit(0);
+    lift_soft_limits();
   }
   if (!arrange_descriptors({stdio[0], stdio[1], stdio[2], report})) report_errno(report);
   if (setsid() >= 0 && chdir("/") == 0 && become(command.account)) {

@@ -36,8 +36,9 @@ struct Outcome {
 // when the program exits, even if a daemon that it started still holds those descriptors.
 Outcome run(const Command& command, Deadline deadline, std::string_view input = {});
 
-// Starts the command as nobody's child, with both outputs on `output` (or /dev/null). The result
-// reaches end of file when the program and its heirs have ended, or have closed their stdin.
+// Starts the command as nobody's child, with both outputs on `output` (or /dev/null), and with
+// its soft limits lifted. The result reaches end of file when the program and its heirs have ended,
+// or have closed their stdin.
 Fd start_detached(const Command& command, int output = -1);
 
 // The absolute path of an executable on a PATH.

@@ -97,9 +97,8 @@ int run_in_slice(Run& run) {
   run.request.command = summarize_command(run.command);
   run.request.demand.visible_gpus = visible_gpus();
   if (run.report && run.request.wait) end_with_reader(run.report);
-  const Slice slice = Client().acquire(run.request, [&](const std::string& reason) {
-    if (run.tell("waiting", 0, reason)) return;
-    remark("gpuslice: waiting: " + reason);
+  const Slice slice = Client().acquire(run.request, [&](const Delay& delay) {
+    if (!run.tell("waiting", 0, delay.reason)) remark("gpuslice: waiting: " + delay.reason);
   });
 
   for (const auto& [name, value] : process_entry(slice, Environment::current()).variables) {

@@ -4,24 +4,38 @@ namespace gpuslice {
 
 using namespace protocol;
 
+namespace {
+
+constexpr Milliseconds kLongSilence = 10s;
+// A new agent keeps a queued request's place for two seconds, so it must be found well within that.
+constexpr Milliseconds kRetryPause = 200ms;
+
+}  // namespace
+
+bool may_pass(const Error& error) {
+  // The agent gives this refusal the same code as those that mean "too busy".
+  if (error.cause() == "'gpuslice stop' took it out of the queue") return false;
+  constexpr Code kPassing[] = {Code::kUnavailable, Code::kTimeout, Code::kSystem, Code::kNoDriver};
+  return std::ranges::count(kPassing, error.code()) != 0;
+}
+
 template <typename Answer>
 Answer Client::ask(const std::function<Call()>& make_call, Deadline deadline,
-                   const OnWaiting& on_waiting) const {
+                   const OnDelay& on_delay, Reach reach) const {
   constexpr int kMostHangUps = 5;  // in a row: more, and it may be this call that kills the agent
-  const auto connect = [&] { return Connection(state_, start_, deadline.within(kTimeout)); };
-  bool was_queued = false;
   for (int hang_ups = 0; hang_ups < kMostHangUps; ++hang_ups) {
-    // A request that has been queued outlasts an upgrade of the agent, however long that takes.
     const Milliseconds left = deadline.left();
-    Connection connection = was_queued ? when_available(deadline, connect) : connect();
-    deadline = Deadline(std::min(left, deadline.left() + connection.agents_start()));
+    Connection connection = reach(state_, start_, deadline.within(kTimeout));
+    deadline = Deadline(left);
     connection.send(make_call(), deadline);
+    if (on_delay && !connection.hears_by(deadline.within(kLongSilence))) {
+      on_delay({.reason = fmt::format("the agent at {} has not answered yet", state_.path())});
+    }
     while (auto reply = connection.receive(deadline)) {
       if (auto* answer = std::get_if<Answer>(&*reply)) return std::move(*answer);
       if (const auto* failure = std::get_if<Failure>(&*reply)) throw failure->error();
       const auto* waiting = std::get_if<Waiting>(&*reply);
-      if (waiting != nullptr && on_waiting) on_waiting(waiting->reason);
-      was_queued = true;
+      if (waiting != nullptr && on_delay) on_delay({.reason = waiting->reason, .is_queued = true});
       hang_ups = 0;
     }
   }
@@ -31,21 +45,37 @@ Answer Client::ask(const std::function<Call()>& make_call, Deadline deadline,
 
 template <typename Answer>
 Answer Client::ask(const Call& call, Deadline deadline) const {
-  return ask<Answer>([&] { return call; }, deadline, {});
+  return ask<Answer>([&] { return call; }, deadline, {}, reach_agent);
 }
 
-Slice Client::acquire(Request request, const OnWaiting& on_waiting) const {
+// Every attempt has the same key, by which the next agent knows the request's place, or its slice.
+Slice Client::acquire(Request request, const OnDelay& on_delay) const {
   if (request.key.empty()) {
     request.key = fmt::format("{}@{}", getpid(), Clock::now().time_since_epoch().count());
   }
   validate(request);
-  const Deadline timeout(request.wait.value_or(0ms));
-  const auto make_call = [&, first = true]() mutable -> Call {
-    if (request.wait && !std::exchange(first, false)) request.wait = timeout.left();
+  const Deadline wait(request.wait.value_or(0ms));
+  const std::function<Call()> make_call = [&, first = true]() mutable -> Call {
+    if (request.wait && !std::exchange(first, false)) request.wait = wait.left();
     return Acquire{request};
   };
-  const Deadline deadline(timeout.left() + kLongestPreparation + kTimeout);
-  return ask<Granted>(make_call, deadline, on_waiting).slice;
+  bool was_queued = false;
+  std::string last_reason;
+  const auto report = [&](const Delay& delay) {
+    was_queued = was_queued || delay.is_queued;
+    const bool is_news = std::exchange(last_reason, delay.reason) != delay.reason;
+    if (on_delay && request.wait && is_news) on_delay(delay);
+  };
+  for (;;) {
+    try {
+      const Deadline deadline(wait.left() + kLongestPreparation + kTimeout);
+      return ask<Granted>(make_call, deadline, report, reach_uncramped_agent).slice;
+    } catch (const Error& error) {
+      if (!was_queued || !may_pass(error) || wait.passed()) throw;
+      report({.reason = error.what()});
+    }
+    poll(nullptr, 0, wait.within(kRetryPause).poll_timeout());
+  }
 }
 
 std::optional<Slice> Client::lookup(const std::string& key) const {

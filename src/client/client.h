@@ -6,7 +6,7 @@
 #include <functional>
 
 #include "base/error.h"
-#include "client/connection.h"
+#include "client/reach.h"
 
 namespace gpuslice {
 
@@ -24,9 +24,19 @@ auto when_available(Deadline deadline, const Call& call) {
   }
 }
 
+// Whether a request that failed so could succeed unchanged, once the agent is back or a shortage is
+// over.
+bool may_pass(const Error& error);
+
+// Why a request that may wait has not been granted yet.
+struct Delay {
+  std::string reason;
+  bool is_queued = false;  // If not, the agent is away, silent or too busy to take the request.
+};
+
 class Client {
  public:
-  using OnWaiting = std::function<void(const std::string& reason)>;
+  using OnDelay = std::function<void(const Delay&)>;
 
   explicit Client(StateDirectory state = StateDirectory::for_client(),
                   StartAgent start = StartAgent::kIfNeeded)
@@ -34,8 +44,9 @@ class Client {
 
   const StateDirectory& state() const { return state_; }
 
-  // Unless it is a lease, the slice is this process's, and survives exec.
-  Slice acquire(Request request, const OnWaiting& on_waiting = {}) const;
+  // Unless it is a lease, the slice is this process's, and survives exec. A request that has
+  // been queued lasts for its whole wait, however long the agent is away meanwhile.
+  Slice acquire(Request request, const OnDelay& on_delay = {}) const;
   std::optional<Slice> lookup(const std::string& key) const;
   // Ends a lease, if there is one. The notes say if processes still keep its slice from being
   // freed.
@@ -55,9 +66,11 @@ class Client {
   // For an answer that needs no waiting. The time that an agent takes to start does not count.
   static constexpr Milliseconds kTimeout = 20s;
 
+  using Reach = Connection (*)(const StateDirectory&, StartAgent, Deadline);
+
   template <typename Answer>
   Answer ask(const std::function<protocol::Call()>& make_call, Deadline deadline,
-             const OnWaiting& on_waiting = {}) const;
+             const OnDelay& on_delay, Reach reach) const;
   template <typename Answer>
   Answer ask(const protocol::Call& call, Deadline deadline = Deadline(kTimeout)) const;
 

@@ -10,27 +10,31 @@
 
 namespace gpuslice {
 
-enum class StartAgent { kIfNeeded, kNever };
-
 // One call to the agent. It raises no SIGPIPE and touches no signal's disposition.
 class Connection {
  public:
-  // Throws Error(kUnavailable) if there is no agent, or whatever kept one from starting. One that
-  // is starting may have to wake the GPUs, and gets the time for that beyond the deadline.
-  Connection(const StateDirectory& state, StartAgent start, Deadline deadline);
+  // Nothing if no agent listens there. Throws Error(kDenied) if it is another user's, but not
+  // root's.
+  static std::optional<Connection> open(const StateDirectory& state, Deadline deadline);
+  // Over a socket that needs no such check, because we started what is at its other end.
+  Connection(const StateDirectory& state, Fd socket)
+      : name_(state.path()), socket_(std::move(socket)) {}
 
-  // How long was spent waiting for the agent to start.
-  Milliseconds agents_start() const { return agents_start_; }
+  // Nothing where the kernel does not say, or the agent is outside our PID namespace.
+  std::optional<pid_t> agents_pid() const;
 
   // An agent that hangs up may have said why, so that is for receive() to find.
   void send(const protocol::Call& call, Deadline deadline);
-  // Nothing if the agent has gone away.
+  // Whether anything comes by the deadline, a hang-up included.
+  bool hears_by(Deadline deadline) const;
+  // Nothing if the agent has gone away. Throws Error(kTimeout) at the deadline.
   std::optional<protocol::Reply> receive(Deadline deadline);
 
  private:
+  [[noreturn]] void throw_silent() const;
+
   std::string name_;
   Fd socket_;
-  Milliseconds agents_start_{};
   std::string received_;
 };
 

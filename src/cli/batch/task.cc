@@ -111,7 +111,7 @@ void Task::become_command(int news, pid_t batch) const {
                           .demand = setting_->demand,
                           .wait = Deadline::never().left()};
     const Slice slice =
-        Client().acquire(request, [&](const std::string& reason) { tell(news, Waiting{reason}); });
+        Client().acquire(request, [&](const Delay& delay) { tell(news, Waiting{delay.reason}); });
     const Environment inherited = Environment::current();
     const Environment environment = process_entry(slice, inherited).applied_to(inherited);
     redirect(open_file(log(), O_WRONLY | O_CREAT | O_TRUNC, 0666), {STDOUT_FILENO, STDERR_FILENO});
