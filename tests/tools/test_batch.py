@@ -8,8 +8,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import Machine, wait_until
-from support.agent import Agent, hold, is_alive, ls
+from support import BUILD, Machine, wait_until
+from support.agent import Agent, agent_pid, hold, is_alive, ls
 
 QUARTER = "--share 1/4 --mode isolated"
 HELD = "flock --shared gate true"
@@ -42,9 +42,9 @@ def batch(box, lines, options=QUARTER, **how):
     return box.run(*command(lines, options), **how)
 
 
-def start(box, lines, options=QUARTER):
+def start(box, lines, options=QUARTER, **how):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    return box.popen(*command(lines, options), **pipes, start_new_session=True)
+    return box.popen(*command(lines, options), **pipes, start_new_session=True, **how)
 
 
 def rows(summary):
@@ -349,6 +349,111 @@ def test_it_outlives_its_agent(machine, tmp_path, gate):
     agent.end(signal.SIGKILL)
     gate.close()
     assert statuses(process.communicate(timeout=60)[0]) == dict.fromkeys(range(1, 11), "ok")
+
+
+def numbered(count):
+    """The first holds the whole GPU until the gate opens. Each then notes that it has run."""
+    return [f"{HELD}; echo {number} >>order" for number in range(1, count + 1)]
+
+
+def assert_all_ran(process, count):
+    out, err = process.communicate(timeout=60)
+    assert statuses(out) == dict.fromkeys(range(1, count + 1), "ok"), err
+    assert process.returncode == 0
+    order = [int(number) for number in Path("order").read_text().split()]
+    assert sorted(order) == list(range(1, count + 1))
+    return order
+
+
+def wait_for_words(process, words):
+    assert any(words in line for line in process.stderr)
+
+
+WHOLE = "--mode isolated"
+SHORTAGE = {"LD_PRELOAD": BUILD / "tests/libshortage.so"}
+
+
+@pytest.mark.parametrize(
+    "call", ["disk", "execve", "fork", "malloc", "open", "sendmsg", "socket", "socketpair"]
+)
+def test_a_shortage_is_waited_out_and_every_line_runs_once(machine, gate, call):
+    box = machine()
+    process = start(box, numbered(8), WHOLE, env=SHORTAGE)
+    wait_for_counts(box, running=1, queued=4)
+    wait_until(logs)
+    failures = Path(f"short-of-{call}")
+    failures.touch()
+    gate.close()
+    wait_until(lambda: failures.stat().st_size > 4, "the call to fail again and again")
+    if call not in ("malloc", "sendmsg"):
+        wait_for_words(process, "waiting: cannot")
+    failures.unlink()
+    assert_all_ran(process, 8)
+
+
+@pytest.mark.parametrize("call", ["fork", "socket", "socketpair"])
+def test_a_shortage_from_the_start_is_a_prompt_refusal(shared, call):
+    Path(f"short-of-{call}").touch()
+    result = batch(shared, ["touch ran"] * 3, env=SHORTAGE)
+    Path(f"short-of-{call}").unlink()
+    assert_nothing_ran(result, "cannot")
+
+
+def test_an_interrupt_in_a_shortage_still_stops_the_jobs(machine, gate):
+    box = machine()
+    process = start(box, ["true", *[HELD] * 9], env=SHORTAGE)
+    wait_for_counts(box, running=4, queued=4)
+    Path("short-of-fork").touch()
+    box.run("gpuslice", "stop", f"jobs-{process.pid}.6", check=True)
+    wait_for_words(process, "waiting: cannot start a process")
+    process.terminate()
+    out, _ = process.communicate(timeout=60)
+    assert "1 of 10 succeeded, 4 stopped, 5 not run" in out
+    wait_for_counts(box, running=0, queued=0)
+
+
+def test_no_line_is_dropped_while_the_agent_cannot_come_back(machine, gate):
+    box = machine()
+    process = start(box, numbered(8), WHOLE)
+    wait_for_counts(box, running=1, queued=4)
+    agent = agent_pid(box)
+    obstacle = box.state_dir / "start.lock"
+    obstacle.unlink()
+    obstacle.mkdir()
+    os.kill(agent, signal.SIGKILL)
+    wait_for_words(process, "waiting: cannot open")
+    gate.close()
+    wait_for_words(process, "line 1: ok")
+    obstacle.rmdir()
+    assert_all_ran(process, 8)
+
+
+def test_lines_that_were_never_queued_wait_for_the_agent_too(machine):
+    box = machine()
+    ls(box)
+    obstacle = box.state_dir / "start.lock"
+    obstacle.unlink()
+    obstacle.mkdir()
+    lines = [f"echo {number} >>order" for number in range(1, 101)]
+    lines[0] += f"; kill -KILL {agent_pid(box)}"
+    process = start(box, lines, "--memory 1G --mode isolated")
+    wait_for_words(process, "waiting: cannot open")
+    obstacle.rmdir()
+    assert_all_ran(process, 100)
+
+
+def test_it_and_run_say_when_the_agent_is_silent(machine):
+    box = machine()
+    ls(box)
+    agent = agent_pid(box)
+    os.kill(agent, signal.SIGSTOP)
+    process = start(box, ["echo 1 >order"])
+    single = box.popen("gpuslice", "run", "--wait", "--", "true", stderr=subprocess.PIPE)
+    for waiter in (process, single):
+        wait_for_words(waiter, "has not answered yet")
+    os.kill(agent, signal.SIGCONT)
+    assert_all_ran(process, 1)
+    assert single.wait(60) == 0
 
 
 def test_a_terminal_gets_a_bar_that_the_summary_replaces(machine, terminal, gate):

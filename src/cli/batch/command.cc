@@ -3,6 +3,7 @@
 #include <sys/wait.h>
 
 #include <memory>
+#include <new>
 
 #include "base/files.h"
 #include "base/text.h"
@@ -22,6 +23,7 @@ using State = Task::State;
 
 constexpr int kSomeFailed = 1;
 constexpr int kOwnFailure = 125;
+constexpr int kInterrupts[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT};
 
 struct BatchOptions {
   Demand demand;
@@ -33,7 +35,7 @@ struct BatchOptions {
 Fd take_signals(sigset_t& before) {
   sigset_t taken;
   sigemptyset(&taken);
-  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGQUIT}) {
+  for (const int number : kInterrupts) {
     struct sigaction action {};
     sigaction(number, nullptr, &action);
     if (action.sa_handler != SIG_IGN) sigaddset(&taken, number);  // as under nohup
@@ -47,10 +49,24 @@ Fd take_signals(sigset_t& before) {
   return signals;
 }
 
+// An exception would end the batch, and kill its running jobs. So an allocation that fails is tried
+// again after a pause, unless somebody is trying to interrupt the batch.
+void wait_for_memory() {
+  sigset_t pending;
+  sigpending(&pending);
+  if (std::ranges::any_of(kInterrupts,
+                          [&](int number) { return sigismember(&pending, number) == 1; })) {
+    throw std::bad_alloc();
+  }
+  poll(nullptr, 0, 100);
+}
+
 class Batch {
  public:
   Batch(std::vector<BatchLine> lines, BatchSetting& setting)
-      : signals_(take_signals(setting.signal_mask)), progress_(lines.size()) {
+      : agent_(setting.agent),
+        signals_(take_signals(setting.signal_mask)),
+        progress_(lines.size()) {
     for (BatchLine& line : lines) tasks_.emplace_back(std::move(line), setting);
   }
   Batch(const Batch&) = delete;
@@ -62,8 +78,8 @@ class Batch {
   void run() {
     for (;;) {
       retire_ended();
-      if (wants_another()) {
-        active_.emplace_back(&tasks_[next_++])->start();
+      if (Task* task = next_to_start()) {
+        task->start();
       } else if (active_.empty()) {
         return;
       } else {
@@ -86,35 +102,51 @@ class Batch {
   std::size_t count(State state) const { return std::ranges::count(active_, state, &Task::state); }
 
   // One at a time until the agent has answered, so that lines start in their order.
-  bool wants_another() const {
-    return next_ < tasks_.size() && interruption_ == 0 && refusals_ < kMostRefusalsInARow &&
-           count(State::kAsking) + count(State::kRefused) == 0 &&
-           count(State::kQueued) < kMostQueued;
+  Task* next_to_start() {
+    if (interruption_ != 0 || count(State::kAsking) + count(State::kRefused) > 0) return nullptr;
+    const auto postponed = std::ranges::find(active_, State::kPostponed, &Task::state);
+    if (postponed != active_.end()) return (*postponed)->wants_to_start() ? *postponed : nullptr;
+    const bool wants_another = next_ < tasks_.size() && refusals_ < kMostRefusalsInARow &&
+                               count(State::kQueued) < kMostQueued;
+    return wants_another ? active_.emplace_back(&tasks_[next_++]) : nullptr;
   }
 
   void retire_ended() {
     std::erase_if(active_, [&](const Task* task) {
       if (task->has_children()) return false;
       const bool refused = task->state() == State::kRefused;
-      if (refused && next_ == 1) throw Error(Code::kInvalid, task->reason());
+      const bool postponed = task->state() == State::kPostponed;
+      if ((refused || postponed) && next_ == 1) throw Error(Code::kInvalid, task->reason());
       if (refused) ++refusals_;
       if (refused || task->state() == State::kExited) progress_.count(*task);
-      return true;
+      return !postponed;
     });
+  }
+
+  // What keeps a line from being queued or started, other than a lack of room.
+  std::string trouble() const {
+    const auto found = std::ranges::find_if(active_, [](const Task* task) {
+      return task->state() == State::kAsking || task->state() == State::kPostponed;
+    });
+    // With only the first line tried, a postponement is about to be reported as a refusal.
+    if (found == active_.end() || (next_ == 1 && (*found)->state() == State::kPostponed)) return "";
+    return (*found)->reason();
   }
 
   void wait_for_news() {
     const std::size_t running = count(State::kRunning);
     const bool stalled = running == 0 && active_.front()->state() == State::kQueued;
     std::vector<pollfd> sources{{signals_.get(), POLLIN, 0}};
+    progress_.mention(trouble());
     Deadline wake = progress_.draw(running, stalled ? active_.front()->reason() : "");
-    for (Task* task : active_) {
+    for (const Task* task : active_) {
       if (task->news() >= 0) sources.push_back({task->news(), POLLIN, 0});
-      if (task->grace().passed()) task->kill();
-      wake = wake.within(task->grace().left());
+      wake = wake.within(task->due().left());
     }
-    poll(sources.data(), sources.size(), wake.poll_timeout());
+    // poll itself can be short of memory or descriptors. What follows then does by looking.
+    if (poll(sources.data(), sources.size(), wake.poll_timeout()) < 0) poll(nullptr, 0, 100);
 
+    for (Task* task : active_) task->keep_time();
     for (Task* task : active_) task->hear();
     if (count(State::kRunning) > running) refusals_ = 0;
     for (signalfd_siginfo info{}; read(signals_.get(), &info, sizeof info) > 0;) {
@@ -135,11 +167,14 @@ class Batch {
     protocol::Query query{.ended_too = true};
     if (ended.size() == 1) query.name = ended.front()->slice_name();
     try {
-      const Status status = Client().status(query);
+      const Status status = agent_.status(query);
       for (Task* task : ended) task->take_usage(status.slices);
-    } catch (const Error&) {
-      asks_usage_ =
-          interruption_ == 0;  // Whoever wants out should wait for a silent agent only once.
+    } catch (const Error& error) {
+      // Whoever wants out should wait for a silent agent only once.
+      asks_usage_ = interruption_ == 0;
+      if (asks_usage_ && !std::exchange(has_lost_usage_, true)) {
+        progress_.say(fmt::format("some peaks will be missing: {}", error.what()));
+      }
     }
   }
 
@@ -159,14 +194,16 @@ class Batch {
     }
   }
 
+  const Client& agent_;
   Fd signals_;
   Progress progress_;
   std::vector<Task> tasks_;
-  std::vector<Task*> active_;  // those with a process, in their order
+  std::vector<Task*> active_;  // those that have a process or are postponed, in their order
   std::size_t next_ = 0;
   int refusals_ = 0;  // since a line last started
   int interruption_ = 0;
   bool asks_usage_ = true;
+  bool has_lost_usage_ = false;
 };
 
 // "sweep" for "jobs/sweep.txt".
@@ -230,6 +267,7 @@ int run_batch(const BatchOptions& options) {
   setting.log_directory = logs.path();
 
   auto batch = std::make_unique<Batch>(std::move(lines), setting);
+  std::set_new_handler(wait_for_memory);
   batch->run();
   const std::string summary = summarize_batch(batch->tasks(), batch->elapsed(), logs.path());
   const int status = batch->interruption() != 0 ? -batch->interruption()

@@ -66,6 +66,10 @@ void Progress::say(const std::string& message) {
   remark("gpuslice: " + message);
 }
 
+void Progress::mention(const std::string& trouble) {
+  if (std::exchange(trouble_, trouble) != trouble && !trouble.empty()) say("waiting: " + trouble);
+}
+
 void Progress::count(const Task& ended) {
   ++ended_;
   if (!ended.succeeded()) ++failed_;

@@ -17,6 +17,8 @@ class Progress {
   ~Progress() { erase(); }
 
   void say(const std::string& message);
+  // Says that the batch waits for `trouble`, unless that is empty or is what it was last time.
+  void mention(const std::string& trouble);
   void count(const Task& ended);
   // `waiting_for` is why nothing is running, if that is so. Returns when it should next be called.
   Deadline draw(std::size_t running, const std::string& waiting_for);
@@ -31,6 +33,7 @@ class Progress {
   std::size_t failed_ = 0;
   Clock::time_point began_ = Clock::now();
   std::optional<Deadline> mention_wait_;
+  std::string trouble_;
   bool drawn_ = false;
 };
 

@@ -6,21 +6,23 @@
 #include <sys/wait.h>
 
 #include <array>
+#include <new>
 
 #include "base/files.h"
 #include "base/spawn.h"
 #include "base/text.h"
 #include "base/utf8.h"
-#include "client/client.h"
 #include "entry/entry.h"
-#include "protocol/json.h"
 
 namespace gpuslice::cli {
 namespace {
 
-using namespace protocol;
+using State = Task::State;
 
 constexpr int kOwnFailure = 125;
+constexpr Milliseconds kRetryPause = 500ms;
+constexpr Milliseconds kLongSilence = 10s;
+constexpr Milliseconds kGrace = 10s;
 
 // People write what they would type, such as "source venv/bin/activate && ...", which dash lacks.
 std::vector<std::string> in_a_shell(const std::string& command) {
@@ -29,10 +31,12 @@ std::vector<std::string> in_a_shell(const std::string& command) {
   return {"/bin/sh", "-c", "--", command};
 }
 
-pid_t fork_or_throw() {
-  const pid_t pid = fork();
-  if (pid < 0) throw_errno("start", "a process");
-  return pid;
+// For a step that concerns one line alone, and is worth repeating only after a shortage.
+[[noreturn]] void throw_for_line(std::string_view action, std::string_view object) {
+  const int number = errno;
+  constexpr int kShortages[] = {EAGAIN, EDQUOT, EMFILE, ENFILE, ENOMEM, ENOSPC};
+  throw Error(std::ranges::count(kShortages, number) != 0 ? Code::kSystem : Code::kInvalid,
+              fmt::format("cannot {} {}: {}", action, object, describe_errno(number)));
 }
 
 void redirect(const Fd& file, std::initializer_list<int> streams) {
@@ -41,10 +45,15 @@ void redirect(const Fd& file, std::initializer_list<int> streams) {
   }
 }
 
-// The child passes on what the agent tells it, one reply in each packet.
-void tell(int news, const Reply& reply) {
-  const std::string packet = encode(reply);
-  send(news, packet.data(), packet.size(), MSG_NOSIGNAL);
+// The child sends a packet for each change: the state, and then the reason. It allocates nothing,
+// since the news may be that memory is short.
+void tell(int news, State state, std::string_view reason = {}) noexcept {
+  std::array<iovec, 2> parts{
+      {{&state, sizeof state}, {const_cast<char*>(reason.data()), reason.size()}}};
+  const msghdr packet{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
+  while (sendmsg(news, &packet, MSG_NOSIGNAL) < 0 && (errno == ENOMEM || errno == ENOBUFS)) {
+    poll(nullptr, 0, kRetryPause.count());
+  }
 }
 
 std::string signal_name(int number) {
@@ -79,6 +88,28 @@ std::string Task::outcome() const {
   return status_ == 0 ? "ok" : fmt::format("exit {}", WEXITSTATUS(status_));
 }
 
+void Task::enter(State state, std::string reason) {
+  state_ = state;
+  reason_ = std::move(reason);
+  may_retry_ = false;
+  if (state == State::kRunning) started_ = Clock::now();
+  due_ = state == State::kPostponed ? Deadline(kRetryPause)
+         : state == State::kAsking  ? Deadline(kLongSilence)
+                                    : Deadline::never();
+}
+
+void Task::keep_time() {
+  if (!due_.passed()) return;
+  due_ = Deadline::never();
+  if (stopping_) {
+    kill();
+  } else if (state_ == State::kPostponed) {
+    may_retry_ = true;
+  } else if (state_ == State::kAsking && reason_.empty()) {
+    reason_ = fmt::format("the agent at {} has not answered yet", setting_->agent.state().path());
+  }
+}
+
 void Task::start() {
   try {
     std::array<int, 2> ends{};
@@ -88,17 +119,19 @@ void Task::start() {
     Fd ours(ends[0]);
     const Fd theirs(ends[1]);
     const pid_t batch = getpid();
-    pid_ = fork_or_throw();
-    if (pid_ == 0) become_command(theirs.get(), batch);
+    const pid_t child = fork();
+    if (child < 0) throw_errno("start", "a process");
+    if (child == 0) become_command(theirs.get(), batch);
+    pid_ = child;
     news_ = std::move(ours);
-    state_ = State::kAsking;
+    enter(State::kAsking, reason_);  // What postponed it stands until there is better news.
   } catch (const Error& error) {
-    state_ = State::kRefused;
-    reason_ = error.what();
+    enter(State::kPostponed, error.what());
   }
 }
 
-void Task::become_command(int news, pid_t batch) const {
+void Task::become_command(int news, pid_t batch) const noexcept {
+  std::set_new_handler(nullptr);
   try {
     // A batch that is killed takes its requests out of the queue, and lets running jobs finish.
     prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -110,11 +143,15 @@ void Task::become_command(int news, pid_t batch) const {
                           .command = summary(),
                           .demand = setting_->demand,
                           .wait = Deadline::never().left()};
-    const Slice slice =
-        Client().acquire(request, [&](const Delay& delay) { tell(news, Waiting{delay.reason}); });
+    const Slice slice = setting_->agent.acquire(request, [&](const Delay& delay) {
+      tell(news, delay.is_queued ? State::kQueued : State::kAsking, delay.reason);
+    });
     const Environment inherited = Environment::current();
     const Environment environment = process_entry(slice, inherited).applied_to(inherited);
-    redirect(open_file(log(), O_WRONLY | O_CREAT | O_TRUNC, 0666), {STDOUT_FILENO, STDERR_FILENO});
+    const std::string path = log();
+    const Fd output(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
+    if (!output) throw_for_line("open", path);
+    redirect(output, {STDOUT_FILENO, STDERR_FILENO});
 
     // A signal that was meant for the batch, and came before setsid(), is not the command's.
     sigset_t all;
@@ -123,12 +160,16 @@ void Task::become_command(int news, pid_t batch) const {
     }
     sigprocmask(SIG_SETMASK, &setting_->signal_mask, nullptr);
     prctl(PR_SET_PDEATHSIG, 0);
-    tell(news, Done{});
+    tell(news, State::kRunning);
     const std::vector<std::string> shell = in_a_shell(line_.command);
     execve(shell[0].c_str(), exec_array(shell).data(), exec_array(environment.entries()).data());
-    throw_errno("run", shell[0]);
+    throw_for_line("run", shell[0]);
+  } catch (const Error& error) {
+    tell(news, may_pass(error) ? State::kPostponed : State::kRefused, error.what());
+  } catch (const std::bad_alloc&) {
+    tell(news, State::kPostponed, "out of memory");
   } catch (const std::exception& error) {
-    tell(news, Failure{Code::kSystem, error.what()});
+    tell(news, State::kRefused, error.what());
   }
   _exit(kOwnFailure);
 }
@@ -141,17 +182,7 @@ void Task::hear() {
       news_ = Fd();
       return;
     }
-    const auto reply = decode<Reply>({packet.data(), static_cast<std::size_t>(size)});
-    if (const auto* waiting = std::get_if<Waiting>(&reply)) {
-      state_ = State::kQueued;
-      reason_ = waiting->reason;
-    } else if (const auto* failure = std::get_if<Failure>(&reply)) {
-      state_ = State::kRefused;
-      reason_ = failure->cause;
-    } else {
-      state_ = State::kRunning;
-      started_ = Clock::now();
-    }
+    enter(static_cast<State>(packet[0]), {packet.data() + 1, packet.data() + size});
   }
 }
 
@@ -163,10 +194,7 @@ bool Task::reaped(pid_t pid, int status) {
   }
   if (pid != stopper_) return false;
   stopper_ = 0;
-  if (status != 0 && pid_ != 0) {
-    ::kill(-pid_, SIGTERM);
-    grace_ = Deadline(10s);
-  }
+  if (status != 0) terminate();
   return false;
 }
 
@@ -179,7 +207,7 @@ void Task::finish(int status) {
     time_ = std::chrono::duration_cast<Milliseconds>(Clock::now() - started_);
   } else if (stopping_) {
     state_ = State::kIdle;
-  } else if (state_ != State::kRefused) {
+  } else if (state_ != State::kRefused && state_ != State::kPostponed) {
     state_ = State::kRefused;
     reason_ = "its process was killed while it waited for room";
   }
@@ -201,25 +229,36 @@ void Task::take_usage(const std::vector<SliceStatus>& slices) {
 }
 
 void Task::stop() {
+  if (pid_ == 0 && state_ == State::kPostponed) return enter(State::kIdle, "");
   if (pid_ == 0 || std::exchange(stopping_, true)) return;
   hear();
   if (state_ != State::kRunning) return kill();
-  stopper_ = fork();
-  if (stopper_ < 0) {
-    stopper_ = 0;
-    return kill();
-  }
-  if (stopper_ != 0) return;
-  try {
-    Client().stop(slice_name());
-    _exit(0);
-  } catch (const std::exception&) {
-    _exit(kOwnFailure);
+  const auto has_agent_stop_it = [&]() noexcept {
+    try {
+      setting_->agent.stop(slice_name());
+      return true;
+    } catch (const std::exception&) {
+      return false;
+    }
+  };
+  const pid_t stopper = fork();
+  if (stopper == 0) _exit(has_agent_stop_it() ? 0 : kOwnFailure);
+  if (stopper > 0) {
+    stopper_ = stopper;
+  } else if (!has_agent_stop_it()) {
+    terminate();
   }
 }
 
+// Under MPS a signal can harm the job's neighbours, so this is only for when the agent has failed.
+void Task::terminate() {
+  if (pid_ == 0) return;
+  ::kill(-pid_, SIGTERM);
+  due_ = Deadline(kGrace);
+}
+
 void Task::kill() {
-  grace_ = Deadline::never();
+  due_ = Deadline::never();
   if (stopper_ != 0) ::kill(stopper_, SIGKILL);
   if (pid_ == 0) return;
   ::kill(pid_, SIGKILL);  // It may have no group yet.

@@ -8,8 +8,7 @@
 #include "base/error.h"
 #include "base/fd.h"
 #include "cli/batch/file.h"
-#include "protocol/status.h"
-#include "slices/request.h"
+#include "client/client.h"
 
 namespace gpuslice::cli {
 
@@ -18,6 +17,8 @@ struct BatchSetting {
   Demand demand;
   std::string name;  // A line's slice is NAME.LINE.
   std::string log_directory;
+  // Chosen once. While the system agent is away, a new Client would start one of the user's own.
+  Client agent = Client();
   sigset_t signal_mask{};  // for the commands
 };
 
@@ -26,9 +27,10 @@ struct BatchSetting {
 // it without harm to its neighbours. The caller has one thread, and reaps all children.
 class Task {
  public:
-  enum class State {
-    kIdle,    // not asked for yet, or withdrawn
-    kAsking,  // the agent has yet to answer
+  enum class State : char {
+    kIdle,       // not asked for yet, or withdrawn
+    kAsking,     // the agent has yet to answer, or has gone away
+    kPostponed,  // by something that may pass: it is to be started again
     kQueued,
     kRunning,
     kExited,
@@ -47,11 +49,15 @@ class Task {
   bool reaped(pid_t pid, int status);
   void take_usage(const std::vector<SliceStatus>& slices);
 
-  // Leaves the queue, or has the agent stop the job. Neither blocks.
+  // Leaves the queue, or has the agent stop the job. It blocks only if no process can be
+  // started to wait for the agent.
   void stop();
   void kill();
-  // If the agent could not stop the job, it got SIGTERM from us, and is to be killed at this time.
-  Deadline grace() const { return grace_; }
+  // When keep_time() next has something to do.
+  Deadline due() const { return due_; }
+  void keep_time();
+  // Whether it is postponed, and has paused for long enough.
+  bool wants_to_start() const { return state_ == State::kPostponed && pid_ == 0 && may_retry_; }
   bool has_children() const { return pid_ != 0 || stopper_ != 0; }
 
   State state() const { return state_; }
@@ -59,7 +65,7 @@ class Task {
   std::string slice_name() const;
   std::string summary() const;  // of the command, as one printable line
   std::string log() const;
-  const std::string& reason() const { return reason_; }  // why it is queued, or was refused
+  const std::string& reason() const { return reason_; }  // why it is not running, if that is known
   bool succeeded() const { return state_ == State::kExited && status_ == 0; }
   std::string outcome() const;  // "ok", "exit 3", "SIGSEGV"
 
@@ -73,7 +79,9 @@ class Task {
   const std::optional<Usage>& usage() const { return usage_; }
 
  private:
-  [[noreturn]] void become_command(int news, pid_t batch) const;
+  [[noreturn]] void become_command(int news, pid_t batch) const noexcept;
+  void enter(State state, std::string reason);
+  void terminate();
   void finish(int status);
 
   BatchLine line_;
@@ -82,7 +90,8 @@ class Task {
   pid_t pid_ = 0;      // until it is reaped, so it is always ours to signal
   pid_t stopper_ = 0;  // the child that waits for the agent to stop the job
   bool stopping_ = false;
-  Deadline grace_ = Deadline::never();
+  bool may_retry_ = false;
+  Deadline due_ = Deadline::never();
   Fd news_;
   std::string reason_;
   int status_ = 0;
