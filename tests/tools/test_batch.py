@@ -243,7 +243,7 @@ def test_it_gives_up_when_line_after_line_cannot_start(machine):
 
 
 def test_lines_that_end_together_each_get_their_own_peak(machine, gate):
-    box = machine(context_memory=0)
+    box = machine(context_memory="512M")
     process = start(box, [f"gpuslice-load --memory {n}G --kernels 0; {HELD}" for n in (1, 2, 3)])
     wait_until(lambda: sum(b"allocated" in log for log in logs().values()) == 3)
     process.send_signal(signal.SIGSTOP)
@@ -251,7 +251,7 @@ def test_lines_that_end_together_each_get_their_own_peak(machine, gate):
     wait_for_counts(box, running=0, queued=0)
     process.send_signal(signal.SIGCONT)
     summary = rows(process.communicate(timeout=60)[0])
-    assert [cells[2] for cells in summary.values()] == ["1 GiB", "2 GiB", "3 GiB"]
+    assert [cells[2] for cells in summary.values()] == ["1.5 GiB", "2.5 GiB", "3.5 GiB"]
 
 
 def test_it_says_what_it_waits_for(machine):
