@@ -11,6 +11,7 @@ from support.agent import agent_pid, daemon_pid, gpu, hold, is_alive, kill, on_g
 CONTROL = "nvidia-cuda-mps-control"
 OVERLAP = "--share 1/4 --mode overlap"
 SM_COUNT = 16
+LOAD = ("gpuslice-load", "--kernels", "1")
 RECEIPT = "get_default_active_thread_percentage"
 CHANGES = {
     "get_active_thread_percentage {server}": "set_active_thread_percentage {server} 5",
@@ -98,7 +99,7 @@ def test_limits_that_reach_the_daemon_are_taken_off(shared, when):
 
 @pytest.mark.parametrize("when", ["watched", "between agents"])
 @pytest.mark.parametrize("command", ["quit", "shutdown_server {server}"])
-def test_a_daemon_that_is_told_to_quit_keeps_its_clients(shared, command, when):
+def test_a_daemon_that_is_told_to_quit_keeps_its_clients_and_gets_no_more(shared, command, when):
     if when == "between agents":
         kill(agent_pid(shared.box))
     command = command.format(server=shared.server)
@@ -114,15 +115,19 @@ def test_a_daemon_that_is_told_to_quit_keeps_its_clients(shared, command, when):
     wait_until(is_heard, "the daemon to hear it")
     gpu(shared.box)
     shared.await_log("somebody has told it to quit")
+    run(shared.box, "--share 1/4", *LOAD, check=True)
     shared.assert_neighbour_is_well()
+    shared.assert_is_replaced_once_idle()
 
 
 @pytest.mark.parametrize("removed", ["pipe/control", "pipe/control*", "pipe/*", "pipe", "*"])
-def test_a_daemon_that_loses_its_files_is_not_killed(shared, removed):
+def test_a_daemon_that_loses_its_files_is_neither_killed_nor_leaked(shared, removed):
     for path in shared.pipe.parent.glob(removed):
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     shared.await_log("its socket has been removed")
+    run(shared.box, "--share 1/4", *LOAD, check=True)
     shared.assert_neighbour_is_well()
+    shared.assert_is_replaced_once_idle()
 
 
 @pytest.mark.parametrize("victim", ["daemon", "server"])
