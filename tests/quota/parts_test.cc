@@ -122,7 +122,7 @@ TEST(DriverEnvironment, IsUndoneWithoutLosingAChangeMadeMeanwhile) {
     setenv("GPUSLICE_TEST_OLD", "old", 1);
     unsetenv("CUDA_MPS_PIPE_DIRECTORY");
     {
-      const DriverEnvironment environment(kTerms, select("1,0"));
+      const DriverEnvironment environment(kTerms, select("1,0"), "/pipes");
       EXPECT_STREQ(getenv("CUDA_VISIBLE_DEVICES"), "GPU-aa2,GPU-aa1");
       EXPECT_STREQ(getenv("CUDA_MPS_PIPE_DIRECTORY"), "/pipes");
       EXPECT_STREQ(getenv("CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"), nullptr);
