@@ -41,6 +41,10 @@ class Error : public std::runtime_error {
 
 std::string describe_errno(int number);
 
+// Whether an errno says only that the machine could not make the call just then. Such a failure
+// tells nothing about the file, process or socket that the call was about.
+bool is_shortage(int number);
+
 // Throws "cannot ACTION OBJECT: <errno's text>".
 [[noreturn]] void throw_errno(std::string_view action, std::string_view object, int number = errno);
 

@@ -13,18 +13,26 @@
 namespace gpuslice {
 namespace {
 
-std::vector<std::string> names_in(int directory) {
-  std::vector<std::string> names;
-  Fd own(openat(directory, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  DIR* stream = own ? fdopendir(own.get()) : nullptr;
-  if (stream == nullptr) return names;
-  own.release();
-  while (const dirent* entry = readdir(stream)) {
+// Nothing, with errno set, unless the whole directory could be read.
+std::optional<std::vector<std::string>> names_in(int parent, const char* path) {
+  Fd directory(openat(parent, path, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  const std::unique_ptr<DIR, int (*)(DIR*)> stream(directory ? fdopendir(directory.get()) : nullptr,
+                                                   closedir);
+  if (!stream) return std::nullopt;
+  directory.release();
+  for (std::vector<std::string> names;;) {
+    errno = 0;
+    const dirent* entry = readdir(stream.get());
+    if (entry == nullptr) return errno == 0 ? std::optional(std::move(names)) : std::nullopt;
     const std::string_view name = entry->d_name;
     if (name != "." && name != "..") names.emplace_back(name);
   }
-  closedir(stream);
-  return names;
+}
+
+// For a call that has just failed.
+std::nullopt_t nothing_unless_shortage(std::string_view action, const std::string& path) {
+  if (is_shortage(errno)) throw_errno(action, path);
+  return std::nullopt;
 }
 
 // By descriptor, since the tree's owner may swap a directory for a link at any moment.
@@ -32,7 +40,8 @@ void remove_at(int parent, const std::string& name, int depth_left) {
   if (unlinkat(parent, name.c_str(), 0) == 0 || depth_left == 0) return;
   const Fd directory(openat(parent, name.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
   if (!directory) return;
-  for (const std::string& child : names_in(directory.get())) {
+  for (const std::string& child :
+       names_in(directory.get(), ".").value_or(std::vector<std::string>())) {
     remove_at(directory.get(), child, depth_left - 1);
   }
   unlinkat(parent, name.c_str(), AT_REMOVEDIR);
@@ -48,7 +57,7 @@ Fd open_file(const std::string& path, int flags, mode_t mode) {
 
 std::optional<std::string> read_file(const std::string& path, std::size_t limit) {
   const Fd file(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
-  if (!file) return std::nullopt;
+  if (!file) return nothing_unless_shortage("open", path);
   std::string contents;
   std::array<char, 16384> buffer;
   while (contents.size() < limit) {
@@ -56,7 +65,7 @@ std::optional<std::string> read_file(const std::string& path, std::size_t limit)
         read(file.get(), buffer.data(), std::min(buffer.size(), limit - contents.size()));
     if (count == 0) break;
     if (count > 0) contents.append(buffer.data(), count);
-    if (count < 0 && errno != EINTR) return std::nullopt;
+    if (count < 0 && errno != EINTR) return nothing_unless_shortage("read", path);
   }
   return contents;
 }
@@ -89,8 +98,21 @@ void make_directory(const std::string& path, mode_t mode) {
 }
 
 std::vector<std::string> list_directory(const std::string& path) {
-  const Fd directory(open(path.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
-  return directory ? names_in(directory.get()) : std::vector<std::string>();
+  auto names = names_in(AT_FDCWD, path.c_str());
+  if (!names) nothing_unless_shortage("list", path);
+  return std::move(names).value_or(std::vector<std::string>());
+}
+
+std::optional<FileIdentity> identity_of(const std::string& path) {
+  struct stat status {};
+  if (stat(path.c_str(), &status) != 0) return nothing_unless_shortage("look for", path);
+  return FileIdentity(status.st_dev, status.st_ino);
+}
+
+FileIdentity identity_of(const Fd& file) {
+  struct stat status {};
+  if (fstat(file.get(), &status) != 0) throw_errno("identify", "an open file");
+  return {status.st_dev, status.st_ino};
 }
 
 void remove_tree(const std::string& path) noexcept { remove_at(AT_FDCWD, path, 32); }

@@ -15,7 +15,7 @@ namespace gpuslice {
 Fd open_file(const std::string& path, int flags, mode_t mode = 0600);
 
 // Up to `limit` bytes from the start of the file, or nothing (with errno set) if it cannot be read.
-// It never blocks on a FIFO.
+// It throws in a shortage, which must not pass for the file's absence. It never blocks on a FIFO.
 std::optional<std::string> read_file(const std::string& path, std::size_t limit = 1 << 20);
 
 void write_all(int fd, std::string_view data, std::string_view name);
@@ -26,8 +26,13 @@ void replace_file(const std::string& path, std::string_view contents, mode_t mod
 // Creates the directory, and its parents, unless it is there. A new one gets exactly `mode`.
 void make_directory(const std::string& path, mode_t mode);
 
-// The names in a directory; none if it is missing.
+// The names in a directory; none if it is missing. It throws in a shortage.
 std::vector<std::string> list_directory(const std::string& path);
+
+// Equal for two paths or descriptors only if they lead to the same file.
+using FileIdentity = std::pair<dev_t, ino_t>;
+std::optional<FileIdentity> identity_of(const std::string& path);  // nothing if there is no file
+FileIdentity identity_of(const Fd& file);
 
 // Removes what it can, following no links.
 void remove_tree(const std::string& path) noexcept;

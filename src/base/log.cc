@@ -1,9 +1,13 @@
 #include "base/log.h"
 
-#include <array>
-#include <cstdio>
-#include <ctime>
+#include <unistd.h>
 
+#include <array>
+#include <climits>
+#include <ctime>
+#include <mutex>
+
+#include "base/deadline.h"
 #include "base/text.h"
 
 namespace gpuslice {
@@ -14,8 +18,20 @@ void log_line(std::string_view message) {
   std::tm utc{};
   std::array<char, 32> stamp{};
   std::strftime(stamp.data(), stamp.size(), "%FT%T", gmtime_r(&now.tv_sec, &utc));
-  std::fprintf(stderr, "%s.%03ldZ %s\n", stamp.data(), now.tv_nsec / 1'000'000,
-               printable(message).c_str());
+  const std::string prefix = fmt::format("{}.{:03}Z ", stamp.data(), now.tv_nsec / 1'000'000);
+
+  static std::mutex mutex;
+  static std::size_t dropped = 0;
+  const std::lock_guard lock(mutex);
+  std::string text;
+  if (dropped > 0) text = fmt::format("{}{} line(s) could not be written\n", prefix, dropped);
+  text += prefix + printable(message);
+  // A pipe that polls as writable takes this much without blocking.
+  text.resize(std::min<std::size_t>(text.size(), PIPE_BUF - 1));
+  text += '\n';
+  const bool written = Deadline(0ms).wait_for(STDERR_FILENO, POLLOUT) &&
+                       write(STDERR_FILENO, text.data(), text.size()) > 0;
+  dropped = written ? 0 : dropped + 1;
 }
 
 }  // namespace gpuslice

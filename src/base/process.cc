@@ -17,7 +17,15 @@ namespace {
 constexpr long kPidfdSendSignal = 424;
 constexpr long kPidfdOpen = 434;
 
-std::optional<ProcessEntry> read_entry(pid_t pid) {
+// A file under /proc/PID, provided that the PID was still this process's after it was read.
+std::string read_own(const Process& process, const char* name) {
+  const auto contents = read_file(fmt::format("/proc/{}/{}", process.pid, name), 4 << 20);
+  return contents && process.alive() ? *contents : std::string();
+}
+
+}  // namespace
+
+std::optional<ProcessEntry> process_entry_of(pid_t pid) {
   const std::string stat = read_file(fmt::format("/proc/{}/stat", pid)).value_or("");
   // The name comes in brackets and may hold anything, so count fields from the last bracket.
   const std::size_t name_end = stat.rfind(')');
@@ -33,16 +41,8 @@ std::optional<ProcessEntry> read_entry(pid_t pid) {
                       parse_integer<pid_t>(fields[kParent]).value_or(0)};
 }
 
-// A file under /proc/PID, provided that the PID was still this process's after it was read.
-std::string read_own(const Process& process, const char* name) {
-  const auto contents = read_file(fmt::format("/proc/{}/{}", process.pid, name), 4 << 20);
-  return contents && process.alive() ? *contents : std::string();
-}
-
-}  // namespace
-
 std::optional<Process> Process::find(pid_t pid) {
-  const auto entry = read_entry(pid);
+  const auto entry = process_entry_of(pid);
   if (!entry) return std::nullopt;
   return entry->process;
 }
@@ -68,7 +68,7 @@ bool Process::signal(int number) const {
 }
 
 bool Process::wait_until_gone(Deadline deadline) const {
-  if (const Fd handle = watch()) return deadline.wait_for(handle.get(), POLLIN);
+  if (const Fd handle = watch(); handle && deadline.wait_for(handle.get(), POLLIN)) return true;
   return deadline.ask_until([this] { return !alive(); });
 }
 
@@ -103,17 +103,24 @@ std::vector<std::string> Process::command() const {
   return arguments;
 }
 
+std::vector<pid_t> all_pids() {
+  std::vector<pid_t> pids;
+  for (const std::string& name : list_directory("/proc")) {
+    if (const auto pid = parse_integer<pid_t>(name)) pids.push_back(*pid);
+  }
+  return pids;
+}
+
 std::vector<ProcessEntry> all_processes() {
   std::vector<ProcessEntry> table;
-  for (const std::string& name : list_directory("/proc")) {
-    const auto pid = parse_integer<pid_t>(name);
-    if (const auto entry = pid ? read_entry(*pid) : std::nullopt) table.push_back(*entry);
+  for (const pid_t pid : all_pids()) {
+    if (const auto entry = process_entry_of(pid)) table.push_back(*entry);
   }
   return table;
 }
 
 std::optional<Process> parent_of(const Process& process) {
-  const auto entry = read_entry(process.pid);
+  const auto entry = process_entry_of(process.pid);
   if (!entry || entry->process != process) return std::nullopt;
   return Process::find(entry->parent);
 }

@@ -15,7 +15,7 @@ namespace gpuslice {
 
 // One particular process. PIDs are reused, but a PID and a start time together are not (within one
 // boot), so a Process can be stored and trusted later. Once it has ended, or is a zombie, queries
-// give nothing and signals go nowhere.
+// give nothing and signals go nowhere. A shortage that keeps /proc from being read throws.
 struct Process {
   pid_t pid = 0;
   std::uint64_t start_time = 0;  // in clock ticks since boot
@@ -43,6 +43,8 @@ struct ProcessEntry {
   pid_t parent;
 };
 
+std::optional<ProcessEntry> process_entry_of(pid_t pid);
+std::vector<pid_t> all_pids();  // zombies' too
 // Every live process that this one can see.
 std::vector<ProcessEntry> all_processes();
 std::optional<Process> parent_of(const Process& process);

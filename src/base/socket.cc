@@ -20,6 +20,7 @@ class Address {
   explicit Address(std::string path) {
     if (path.size() >= sizeof address_.sun_path) {
       directory_ = Fd(open(parent_path(path).c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
+      if (!directory_ && is_shortage(errno)) throw_errno("open", parent_path(path));
       path = fmt::format("/proc/self/fd/{}/{}", directory_.get(), base_name(path));
     }
     path.copy(address_.sun_path, sizeof address_.sun_path - 1);
@@ -49,6 +50,25 @@ Fd listen_at(const std::string& path, mode_t mode) {
     throw_errno("listen at", path);
   }
   return listener;
+}
+
+Fd listen_at_name(const std::string& name) {
+  Fd listener = make_socket();
+  if (bind(listener.get(), Address('\0' + name).get(), sizeof(sockaddr_un)) == 0 &&
+      listen(listener.get(), SOMAXCONN) == 0) {
+    return listener;
+  }
+  if (is_shortage(errno)) throw_errno("listen at", name);
+  return {};
+}
+
+Fd connect_to_name(const std::string& name) {
+  Fd connection = make_socket();
+  if (connect(connection.get(), Address('\0' + name).get(), sizeof(sockaddr_un)) == 0) {
+    return connection;
+  }
+  if (is_shortage(errno)) throw_errno("connect to", name);
+  return {};
 }
 
 Fd connect_to(const std::string& path, Deadline deadline) {

@@ -15,6 +15,10 @@ namespace gpuslice {
 // mode.
 Fd listen_at(const std::string& path, mode_t mode);
 
+// A name that is in no file system, and that lasts as long as the socket. Empty if it is taken.
+Fd listen_at_name(const std::string& name);
+Fd connect_to_name(const std::string& name);  // Empty if nobody listens, or has room for a caller.
+
 // Empty if nobody listens there. Waits only while the listener's backlog is full.
 Fd connect_to(const std::string& path, Deadline deadline);
 
