@@ -1,29 +1,43 @@
 find_path(ASIO_INCLUDE_DIR asio.hpp REQUIRED)
 
-add_executable(gpusliced
+# All that decides. The program adds the real loop and the real GPUs.
+add_library(gpuslice_agent STATIC
   agent.cc
   configurator.cc
-  event_loop.cc
-  main.cc
+  journal.cc
+  state_files.cc
   admit/admission.cc
   admit/admission_pass.cc
-  admit/users.cc
+  admit/places.cc
+  enforce/quota.cc
+  enforce/mps/drain.cc
   enforce/mps/pool.cc
   enforce/mps/pool_view.cc
   enforce/mps/steps.cc
   lifecycle/history.cc
-  lifecycle/resize.cc
+  lifecycle/members.cc
+  lifecycle/resizer.cc
   lifecycle/running_slice.cc
   lifecycle/running_slices.cc
   lifecycle/stop.cc
+  lifecycle/stopper.cc
   observe/monitored_gpu.cc
   observe/probe.cc
   observe/survey.cc
+  observe/unlisted.cc
+  observe/users.cc
   serve/calls.cc
+  serve/listener.cc
   serve/report.cc
   serve/server.cc)
-target_include_directories(gpusliced SYSTEM PRIVATE ${ASIO_INCLUDE_DIR})
+target_link_libraries(gpuslice_agent PUBLIC
+  gpuslice_config gpuslice_ledger gpuslice_mps gpuslice_nvidia gpuslice_policy gpuslice_protocol)
+
+add_library(gpuslice_asio_loop STATIC asio_loop.cc)
+target_include_directories(gpuslice_asio_loop SYSTEM PRIVATE ${ASIO_INCLUDE_DIR})
+target_link_libraries(gpuslice_asio_loop PUBLIC gpuslice_base)
+
+add_executable(gpusliced main.cc observe/nvml_source.cc)
 target_link_libraries(gpusliced PRIVATE
-  gpuslice_client gpuslice_config gpuslice_ledger gpuslice_nvidia gpuslice_policy gpuslice_ui
-  static_runtime)
+  gpuslice_agent gpuslice_asio_loop gpuslice_client gpuslice_ui static_runtime)
 install(TARGETS gpusliced DESTINATION bin)

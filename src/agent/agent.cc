@@ -1,230 +1,195 @@
 #include "agent/agent.h"
 
-#include <fcntl.h>
-#include <sys/stat.h>
-
-#include <csignal>
-
-#include "agent/lifecycle/stop.h"
 #include "agent/serve/report.h"
-#include "base/files.h"
-#include "base/log.h"
 
 namespace gpuslice {
 namespace {
 
 constexpr Milliseconds kRoundInterval = 1s;
 constexpr Milliseconds kIdleTime = 30s;
-constexpr Milliseconds kSocketCheckInterval = 2s;
-constexpr Milliseconds kShutdownPatience = 20s;
+constexpr Milliseconds kFilesInterval = 2s;
+constexpr Milliseconds kShutdownTimeout = 20s;
 
-void log_failure(const std::optional<Error>& failure) {
-  if (failure) log("{}", failure->what());
-}
-
-void set_mode(const std::string& path, mode_t mode) {
-  if (chmod(path.c_str(), mode) != 0) throw_errno("set the mode of", path);
-}
-
-MonitoredGpus& find_gpus_and_lay_out(const AgentOptions& options) {
-  MonitoredGpus& gpus = find_gpus();
-  const StateDirectory& state = options.state;
-  if (options.for_all_users) set_mode(state.path(), 0755);
-  for (const std::string& path :
-       {state.slice_records(), state.daemon_records(), state.slices(true)}) {
-    make_directory(path, 0700);
-  }
-  for (const std::string& path : {state.slices(false), state.daemons(), state.turns()}) {
-    make_directory(path, 0755);
-  }
-  for (const MonitoredGpu& gpu : gpus) {
-    const std::string path = state.turn_page(gpu.identity().uuid);
-    const Fd page = open_file(path, O_WRONLY | O_CREAT | O_NOFOLLOW);
-    if (ftruncate(page.get(), ledger::kTurnPageSize) != 0) throw_errno("size", path);
-    set_mode(path, options.for_all_users ? 0666 : 0600);
-  }
-  // Before anybody is served, or an agent that stands in after a crash would have no limits.
-  if (options.for_all_users && !options.on_demand) {
-    const auto& file = options.config_file;
-    replace_file(state.system_marker(), file ? absolute_path(*file) : "");
-  }
-  return gpus;
+// So that trouble which lasts is logged once.
+void log_change(const std::string& before, const Failure& failure, const char* what) {
+  if (failure && failure->cause() != before) log("cannot {}: {}", what, failure->cause());
 }
 
 }  // namespace
 
-Agent::Agent(AgentOptions options)
+Agent::Agent(AgentOptions options, Fd lock, Loop& loop, DeviceSource& devices,
+             const std::function<Enforcers::List(const Node&)>& make_enforcers)
     : options_(std::move(options)),
+      loop_(loop),
+      files_(options_, std::move(lock), loop_, [this] { keep_files(); }),
       config_(loop_, options_.config_file,
               [this] {
-                mps_.configure(config_.target().mps);
+                enforcers_.configure(config_.target());
                 wake();
               }),
-      gpus_(find_gpus_and_lay_out(options_)),
-      jobs_(options_.state, loop_, [this] { wake(); }),
-      mps_(options_.state, loop_, gpus_, jobs_, [this] { wake(); }),
-      survey_(loop_, gpus_, jobs_, mps_, [this] { wake(); }),
-      history_(options_.state.history()),
-      admission_(loop_, jobs_, mps_, config_, options_.for_all_users, options_.descriptors,
-                 [this] { wake(); }),
-      server_(
-          loop_, options_.state.socket(), options_.for_all_users,
-          [this](const CallerPtr& caller, const protocol::Call& call) { dispatch(caller, call); },
-          [this](uid_t uid) { return admission_.pending_for(uid); }, [this] { plan_idle_exit(); }) {
-  mps_.configure(config_.target().mps);
-  signals_ = {loop_.on_signal(SIGHUP, [this] { config_.reload(); }),
-              loop_.on_signal(SIGINT, [this] { shut_down(); }),
-              loop_.on_signal(SIGTERM, [this] { shut_down(); }), loop_.on_signal(SIGUSR2, [this] {
-                restarting_ = true;
-                shut_down();
-              })};
-  watch_for_xids(loop_, gpus_, [this](MonitoredGpu& gpu, const std::string& description) {
-    gpu.note_xid(description);
-    for (RunningSlice& job : jobs_) {
-      if (job.position_of(gpu.identity().uuid)) job.note_incident(description);
-    }
-    wake();
-  });
-}
-
-void Agent::run() {
+      gpus_(loop_, devices, std::bind_front(&Agent::on_fault, this), wake_),
+      server_(loop_, options_.state.socket(), options_.for_all_users,
+              std::bind_front(&Agent::dispatch, this),
+              std::bind_front(&Admission::pending_for, &admission_), [this] { plan_idle_exit(); }) {
+  enforcers_.enlist(make_enforcers(node_));
+  enforcers_.configure(config_.target());
+  enforcers_.catch_up();
+  slices_.adopt();
+  for (const RunningSlice& running : slices_) names_.look_up(running.slice().uid);
+  server_.restore();
   log("serving {} GPU(s) at {}", gpus_.size(), options_.state.path());
+  files_timer_ = loop_.after(kFilesInterval, [this] { keep_files(); });
   wake();
-  keep_socket();
-  loop_.run();
-  // While a system agent's socket stays, users wait for the next one and start none of their own.
-  if (jobs_.empty() && !restarting_ && server_.has_its_socket()) {
-    unlink(options_.state.socket().c_str());
-    unlink(options_.state.system_marker().c_str());
-  }
-  log("exiting; {} slice(s) stay in force", jobs_.size());
 }
 
 void Agent::wake() {
-  must_act_ = true;
-  look_soon();
+  next_.must_act = true;
+  ask_for_round();
 }
 
-void Agent::look_soon() {
-  if (std::exchange(look_is_due_, true)) return;
-  loop_.post([this] {
-    look_is_due_ = false;
-    // First, so that a round that throws is not the last.
-    if (must_act_ || !next_round_) next_round_ = loop_.after(kRoundInterval, [this] { wake(); });
-    look();
-    if (std::exchange(must_act_, false)) act();
+void Agent::ask_for_round() {
+  if (!std::exchange(round_is_due_, true) && !is_in_round_) loop_.post([this] { begin_round(); });
+}
+
+// The loop goes on while the survey waits. What is asked meanwhile is left for the next round.
+void Agent::begin_round() {
+  round_is_due_ = false;
+  is_in_round_ = true;
+  Round round = std::exchange(next_, {});
+  if (round.must_act || !regular_round_) regular_round_ = loop_.after(kRoundInterval, wake_);
+  const Failure failure = failure_of([&] {
+    admission_.begin_round();
+    resizer_.begin_round();
+    gpus_.catch_up();
+    enforcers_.catch_up();
+    slices_.close_ended();
+    survey_.take(round.wants_utilization, std::bind_front(&Agent::end_round, this, round));
   });
+  if (failure) end_round(std::move(round), failure);
 }
 
-void Agent::look() {
-  survey_.take(std::exchange(wants_utilization_, false));
-  for (RunningSlice& job : jobs_) job.claim_own_mps_servers();
-  jobs_.free_finished([this](RunningSlice& job) { on_freed(job); });
-  for (const EventLoop::Callback& answer : std::exchange(awaiting_survey_, {})) answer();
+void Agent::end_round(Round round, const Failure& survey_failure) {
+  const std::string last_problem = round_failure_ ? round_failure_->cause() : "";
+  round_failure_ = survey_failure;
+  // Even after a failure: a slice that is freed gives back descriptors and space.
+  slices_.free_finished([&](RunningSlice& running) {
+    round.must_act = true;
+    on_freed(running);
+  });
+  for (const Completion& answer : round.questions) answer(survey_failure);
+  if (round.must_act && !round_failure_) round_failure_ = failure_of([this] { act(); });
+  if (round_failure_ && !exit_) {
+    log_failure(failure_of([this] {
+      admission_.refuse_all(*round_failure_);
+      resizer_.refuse_all(*round_failure_);
+    }));
+  }
+  log_change(last_problem, round_failure_, "grant");
+  is_in_round_ = false;
+  if (std::exchange(round_is_due_, false)) ask_for_round();
 }
 
 void Agent::act() {
+  if (!exit_ && !admission_.empty()) files_.restore();
   std::vector<GpuState> gpu_states = survey_.gpu_states();
   if (!config_.is_applied()) {
-    mps_.maintain(
-        gpu_states);  // Whether the new settings hold up grants depends on what they set off.
-    if (mps_.has_applied(gpu_states)) config_.mark_applied();
+    // Whether the new settings hold up grants depends on what they set off.
+    enforcers_.maintain(gpu_states);
+    if (enforcers_.has_applied(gpu_states)) config_.mark_applied();
   }
-  if (!shutting_down_) admission_.pass(gpu_states);
-  resize_next(gpu_states);
-  mps_.maintain(gpu_states);
-  deal_with_escapes();
+  if (!exit_) admission_.pass(gpu_states);
+  if (!admission_.is_resuming()) resizer_.pass(gpu_states);
+  enforcers_.maintain(gpu_states);
+  log_failure(failure_of([this] { stopper_.maintain(); }));
 
   bool recovering = false;
   for (MonitoredGpu& gpu : gpus_) {
-    gpu.try_recovery(loop_, state_of(gpu.identity().uuid, gpu_states), [this] { wake(); });
+    gpu.try_recovery(state_of(gpu.device().uuid, gpu_states));
     recovering = recovering || gpu.may_recover();
   }
-  if (shutting_down_ && mps_.has_wound_down()) loop_.stop();
+  if (exit_ && enforcers_.has_wound_down()) return exit();
   if (is_idle() && survey_.is_settled() && !recovering && !config_.target().mps.keep_up) {
-    next_round_.reset();
+    regular_round_.reset();
   }
   plan_idle_exit();
 }
 
-void Agent::on_freed(RunningSlice& job) {
-  must_act_ = true;
-  mps_.hear_from(job);
-  if (job.may_have_own_mps()) {
-    loop_.in_background(
-        [slice = job.slice(), servers = job.own_mps_servers] { stop_own_mps(slice, servers); },
-        log_failure);
-  }
-  for (std::size_t i = 0; i < job.occupancy.size(); ++i) {
-    const GpuUuid& gpu = job.slice().grants[i].gpu;
-    if (job.occupancy[i].peak > 0 || !job.usage().intact) survey_.expect_release(gpu);
+void Agent::on_freed(RunningSlice& running) {
+  for (std::size_t i = 0; i < running.occupancy.size(); ++i) {
+    const GpuUuid& gpu = running.slice().grants[i].gpu;
+    if (running.occupancy[i].peak > 0 || !running.usage().intact) survey_.expect_release(gpu);
     admission_.note_departure(gpu);
   }
-  SliceStatus status = report_slice(job, gpus_);
-  status.state = "ended";
+  stopper_.stop_what_it_left(running);
+  SliceStatus status = report_slice(running, gpus_, names_);
+  status.state = SliceState::kEnded;
   status.ended = timestamp_now();
   history_.add(std::move(status));
-  log("{}: freed", job.slice().name);
+  log("{}: freed", running.slice().name);
 }
 
-void Agent::deal_with_escapes() {
-  std::erase_if(escapes_handled_, [](const Process& process) { return !process.alive(); });
-  for (RunningSlice& job : jobs_) {
-    for (const Escape& escape : job.escapes) {
-      if (!escape.confirmed || !job.slice().enforced() ||
-          !escapes_handled_.insert(escape.process).second) {
-        continue;
-      }
-      const Config& config = config_.governing();
-      const std::string what =
-          fmt::format("process {} used a GPU without the quota library{}", escape.process.pid,
-                      config.stop_escapes ? ", and was stopped" : "");
-      log("{}: {}", job.slice().name, what);
-      if (!config.stop_escapes) continue;
-      job.note_incident(what);
-      const StopOrder order{job.slice(),
-                            {escape.process},
-                            false,
-                            mps_.lend_for_stop(job.slice(), config.stop_grace + 5s),
-                            config.stop_grace};
-      loop_.in_background([order] { stop_processes(order); }, log_failure);
-    }
+void Agent::on_fault(const GpuUuid& gpu, const std::string& description) {
+  for (RunningSlice& running : slices_) {
+    if (running.position_of(gpu)) running.note_incident(description);
   }
 }
 
-bool Agent::is_idle() const { return jobs_.empty() && admission_.empty() && mps_.empty(); }
+void Agent::keep_files() {
+  files_timer_ = loop_.after(kFilesInterval, [this] { keep_files(); });
+  const Failure failure = failure_of([this] {
+    // With nothing to keep, an agent that anybody can start again would only be in the way.
+    if (options_.on_demand && is_idle() && !files_.has_its_directory()) {
+      throw Error(Code::kExists, "the state directory was removed");
+    }
+    restore_files();
+  });
+  log_change(std::exchange(files_problem_, failure ? failure->cause() : ""), failure,
+             "keep its files");
+  if (failure && failure->code() == Code::kExists) loop_.stop();
+}
+
+// The socket comes first, so that whoever asks is told what is wrong with the rest.
+void Agent::restore_files() {
+  files_.restore();
+  if (!exit_) server_.restore();
+  slices_.restore();
+  enforcers_.restore();
+  admission_.restore();
+  history_.restore();
+}
+
+bool Agent::is_idle() const {
+  return slices_.empty() && admission_.empty() && enforcers_.is_idle() && stopper_.is_idle();
+}
 
 void Agent::plan_idle_exit() {
-  if (!options_.on_demand || shutting_down_) return;
+  if (!options_.on_demand || exit_) return;
   if (!is_idle() || !server_.is_idle()) return exit_timer_.reset();
   if (exit_timer_) return;
   exit_timer_ = loop_.after(kIdleTime, [this] {
     exit_timer_.reset();
-    if (is_idle() && server_.is_idle()) shut_down();
+    if (is_idle() && server_.is_idle()) shut_down(Exit::kForGood);
   });
 }
 
-// Cleaners of /tmp, and tidy users, remove sockets. Without one, the agent would only be in the
-// way.
-void Agent::keep_socket() {
-  socket_timer_ = loop_.after(kSocketCheckInterval, [this] { keep_socket(); });
-  if (shutting_down_ || server_.has_its_socket()) return;
-  if (identity_of(options_.state.path()) == directory_) {
-    log("the socket was removed; listening again");
-    server_.bind();
-  } else {
-    log("the state directory was removed");
-    shut_down();
-  }
+void Agent::shut_down(Exit how) {
+  if (exit_) return;
+  exit_ = how;
+  server_.stop_listening();
+  enforcers_.wind_down();
+  exit_timer_ = loop_.after(kShutdownTimeout, [this] { exit(); });
+  wake();
 }
 
-// Jobs, and the daemons that they use, are left running for the next agent.
-void Agent::shut_down() {
-  if (std::exchange(shutting_down_, true)) return;
-  server_.stop_listening();
-  mps_.wind_down();
-  exit_timer_ = loop_.after(kShutdownPatience, [this] { loop_.stop(); });
-  wake();
+void Agent::exit() {
+  loop_.stop();
+  log("exiting; {} slice(s) stay in force", slices_.size());
+  if (!slices_.empty() || !admission_.empty()) return restore_files();
+  // While a system agent's socket stays, users wait for the next one and start none of their own.
+  if (exit_ == Exit::kForGood && files_.has_its_directory()) {
+    unlink(options_.state.socket().c_str());
+    unlink(options_.state.system_marker().c_str());
+  }
 }
 
 }  // namespace gpuslice

@@ -1,56 +1,58 @@
-// gpusliced: owns the node's GPUs, slices, queue and MPS daemons.
+// gpusliced: owns the node's GPUs, slices, queue and enforcers.
 //
 // Events do not act; they wake the agent. Each round then looks at everything afresh: survey the
-// GPUs, free what has ended, grant what fits, tend MPS. So no order of events needs a case of its
-// own, and an agent that starts after a crash does nothing special.
+// GPUs, free what has ended, grant what fits, tend the enforcers. So no order of events needs a
+// case of its own, an agent that starts after a crash does nothing special, and nor does one whose
+// last round failed.
 #pragma once
 
 #include "agent/admit/admission.h"
-#include "agent/configurator.h"
+#include "agent/enforce/enforcers.h"
 #include "agent/lifecycle/history.h"
-#include "agent/lifecycle/stop.h"
+#include "agent/lifecycle/resizer.h"
+#include "agent/lifecycle/stopper.h"
 #include "agent/observe/survey.h"
+#include "agent/serve/server.h"
+#include "agent/state_files.h"
 
 namespace gpuslice {
 
-struct AgentOptions {
-  StateDirectory state;
-  std::optional<std::string> config_file;
-  bool on_demand = false;      // It exits when idle, and makes way for any other.
-  bool for_all_users = false;  // a system agent
-  std::size_t descriptors = 0;
-};
-
 class Agent {
  public:
-  // Listens once it returns. The caller holds the state directory's lock.
-  explicit Agent(AgentOptions options);
+  enum class Exit { kForGood, kToRestart };
 
-  // Background threads may outlive this, so the process must then end without destroying the Agent.
-  void run();
+  // Adopts what the last agent left, and is listening when it returns. It serves for as long as the
+  // loop runs. `lock` is the state directory's.
+  Agent(AgentOptions options, Fd lock, Loop& loop, DeviceSource& devices,
+        const std::function<Enforcers::List(const Node&)>& make_enforcers);
+
+  void dispatch(const CallerPtr& caller, const protocol::Call& call);
+  void reload() { config_.reload(); }
+  // Stops the loop soon. Jobs, and the daemons that they use, are left running for the next agent.
+  void shut_down(Exit how);
 
  private:
-  struct PendingResize {
-    CallerPtr caller;
-    protocol::Resize call;
-    Deadline patience{7s};  // for memory to drain
+  struct Round {
+    bool must_act = false;  // Questions need only the survey.
+    bool wants_utilization = false;
+    std::vector<Completion> questions;
   };
 
   void wake();
-  void look_soon();  // A question needs only the first half of a round.
-  void look();
+  void ask_for_round();
+  void begin_round();
+  void end_round(Round round, const Failure& survey_failure);
   void act();
+  void on_freed(RunningSlice& running);
+  void on_fault(const GpuUuid& gpu, const std::string& description);
 
-  void on_freed(RunningSlice& job);
-  void deal_with_escapes();
-  void plan_idle_exit();
-  void keep_socket();
-  void shut_down();
+  void keep_files();
+  void restore_files();
   bool is_idle() const;
+  void plan_idle_exit();
+  void exit();
 
-  // In calls.cc.
-  void dispatch(const CallerPtr& caller, const protocol::Call& call);
-  void after_survey(const CallerPtr& caller, EventLoop::Callback answer);
+  // In serve/calls.cc.
   void serve(const CallerPtr& caller, const protocol::Acquire& call);
   void serve(const CallerPtr& caller, const protocol::Lookup& call);
   void serve(const CallerPtr& caller, const protocol::Release& call);
@@ -60,40 +62,40 @@ class Agent {
   void serve(const CallerPtr& caller, const protocol::Query& call);
   void serve(const CallerPtr& caller, const protocol::AskConfiguration& call);
   void serve(const CallerPtr& caller, const protocol::Retire& call);
-  void resize_next(std::span<const GpuState> gpu_states);
-  bool try_resize(const PendingResize& pending, std::span<const GpuState> gpu_states);
-  RunningSlice& owned_job(const Caller& caller, const std::string& name);
+  RunningSlice& owned_slice(const Caller& caller, const std::string& name);
   void reply_when_freed(const CallerPtr& caller, SliceId id, const protocol::Reply& freed,
                         const protocol::Reply& kept);
-  void reply_to_stop(const CallerPtr& caller, const StopOrder& order, bool had_to_kill);
-  void later(Milliseconds delay, EventLoop::Callback callback);
+  void reply_to_stop(const CallerPtr& caller, const Slice& slice, protocol::Done done);
 
   const AgentOptions options_;
-  const std::optional<FileIdentity> directory_ = identity_of(options_.state.path());
-  EventLoop loop_;
-  Configurator config_;
-  MonitoredGpus& gpus_;
-  RunningSlices jobs_;
-  MpsPool mps_;
-  Survey survey_;
-  History history_;
-  Admission admission_;
-  Server server_;
+  Loop& loop_;
+  const Callback wake_ = [this] { wake(); };
 
-  bool look_is_due_ = false;
-  bool must_act_ = false;
-  bool wants_utilization_ = false;
-  std::vector<EventLoop::Callback> awaiting_survey_;
-  std::vector<PendingResize> resizes_;
-  std::map<SliceId, std::vector<CallerPtr>> stoppers_;
-  bool shutting_down_ = false;
-  bool restarting_ = false;
-  std::set<Process> escapes_handled_;
-  std::vector<Watch> signals_;
-  Watch next_round_;
-  Watch resize_timer_;
+  Round next_;
+  bool round_is_due_ = false;
+  bool is_in_round_ = false;
+  Failure round_failure_;  // of the last round
+  std::string files_problem_;
+  std::optional<Exit> exit_;
+  Watch regular_round_;
+  Watch files_timer_;
   Watch exit_timer_;
-  Watch socket_timer_;
+
+  StateFiles files_;
+  Configurator config_;
+  Awaited awaited_{loop_};
+  UserNames names_{loop_, awaited_, wake_};
+  Limits limits_{config_, names_};
+  MonitoredGpus gpus_;
+  Enforcers enforcers_;
+  RunningSlices slices_{{options_.state, loop_, enforcers_, wake_}};
+  const Node node_{options_, loop_, gpus_, slices_, wake_};
+  Survey survey_{loop_, awaited_, gpus_, slices_, enforcers_, names_, wake_};
+  History history_{options_.state.history()};
+  Admission admission_{node_, enforcers_, config_, limits_, names_};
+  Stopper stopper_{loop_, slices_, enforcers_, config_, wake_};
+  Resizer resizer_{loop_, slices_, limits_, wake_};
+  Server server_;
 };
 
 }  // namespace gpuslice

@@ -14,8 +14,7 @@ constexpr Milliseconds kStandingTime = 200ms;
 
 }  // namespace
 
-Configurator::Configurator(EventLoop& loop, std::optional<std::string> path,
-                           EventLoop::Callback on_target)
+Configurator::Configurator(Loop& loop, std::optional<std::string> path, Callback on_target)
     : loop_(loop), path_(std::move(path)), on_target_(std::move(on_target)) {
   if (!path_) {
     aim_at({});
@@ -34,23 +33,26 @@ void Configurator::aim_at(Config config) {
 
 void Configurator::look_again(Milliseconds delay) {
   timer_ = loop_.after(delay, [this] {
+    look_again(kLookInterval);
     const auto before = std::exchange(seen_text_, read_file(*path_));
-    look_again(seen_text_ == before ? kLookInterval : kStandingTime);
-    if (seen_text_ == before && seen_text_ != loaded_text_) reload();
+    if (seen_text_ != before) return look_again(kStandingTime);
+    if (seen_text_ != loaded_text_) reload();
   });
 }
 
 void Configurator::reload() {
   if (!path_) return;
   const std::string before = target_fingerprint_;
-  loaded_text_ = read_file(*path_);
+  auto text = read_file(*path_);
   try {
     aim_at(load_config(*path_));
     rejected_.reset();
   } catch (const Error& error) {
+    if (error.code() == Code::kSystem) throw;  // It is not the file's fault, so look again.
     rejected_ = error.what();
     log("keeping the configuration as it was: {}", error.what());
   }
+  loaded_text_ = std::move(text);
   if (target_fingerprint_ == before) return;
   log("applying configuration {}", target_fingerprint_);
   on_target_();
@@ -63,8 +65,12 @@ void Configurator::mark_applied() {
 }
 
 protocol::Configuration Configurator::describe(std::vector<std::string> pending) const {
-  return {fingerprint_, in_force_ ? settings_of(*in_force_) : Settings(), std::move(pending),
-          rejected_, !is_applied()};
+  return {.fingerprint = fingerprint_,
+          .settings = in_force_ ? settings_of(*in_force_) : Settings(),
+          .pending = std::move(pending),
+          .rejected = rejected_,
+          .changing = !is_applied(),
+          .features = {protocol::kFeatures.begin(), protocol::kFeatures.end()}};
 }
 
 }  // namespace gpuslice

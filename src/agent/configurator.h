@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "agent/event_loop.h"
+#include "agent/loop.h"
 #include "config/config.h"
 #include "protocol/messages.h"
 
@@ -13,7 +13,7 @@ class Configurator {
  public:
   // Throws if the file is bad. Later, a bad file is logged and changes nothing. `on_target` is
   // called when the file comes to mean something new.
-  Configurator(EventLoop& loop, std::optional<std::string> path, EventLoop::Callback on_target);
+  Configurator(Loop& loop, std::optional<std::string> path, Callback on_target);
 
   void reload();
 
@@ -31,9 +31,9 @@ class Configurator {
   void aim_at(Config config);
   void look_again(Milliseconds delay);
 
-  EventLoop& loop_;
+  Loop& loop_;
   std::optional<std::string> path_;
-  EventLoop::Callback on_target_;
+  Callback on_target_;
   Config target_;
   std::string target_fingerprint_;
   std::optional<Config> in_force_;

@@ -10,6 +10,10 @@
 #include <cstring>
 
 #include "agent/agent.h"
+#include "agent/asio_loop.h"
+#include "agent/enforce/mps/pool.h"
+#include "agent/enforce/quota.h"
+#include "agent/observe/nvml_source.h"
 #include "agent/observe/probe.h"
 #include "base/cold_start.h"
 #include "base/files.h"
@@ -37,14 +41,14 @@ Fd hold_start_lock(const StateDirectory& state) {
   return lock;
 }
 
-// One agent for each directory. A lock on a directory also keeps systemd from sweeping it out of
-// /tmp. Empty if an agent that is wanted only on demand finds another one serving.
+// Empty if an agent that is wanted only on demand finds another one serving.
 Fd lock_directory(const StateDirectory& state, bool on_demand) {
-  Fd directory = open_file(state.path(), O_RDONLY | O_DIRECTORY);
+  Fd directory;
   Fd start_lock;
   bool served = false;
-  const bool settled = Deadline(25s + kColdStart).ask_until([&] {
-    if (flock(directory.get(), LOCK_EX | LOCK_NB) == 0) return true;
+  const bool settled = knock(state, Deadline(15s)) && Deadline(25s + kColdStart).ask_until([&] {
+    directory = try_to_lock(state);
+    if (directory) return true;
     if (!connect_to(state.socket(), Deadline(1s))) return false;  // It is on its way in or out.
     served = on_demand;
     if (!on_demand && !start_lock) start_lock = hold_start_lock(state);
@@ -60,7 +64,7 @@ Fd lock_directory(const StateDirectory& state, bool on_demand) {
                 fmt::format("another agent holds {} and does not answer", state.path()),
                 "stop that one first");
   }
-  return served ? Fd() : std::move(directory);
+  return directory;
 }
 
 // The client that started us waits for this on our stdin.
@@ -108,21 +112,37 @@ AgentOptions choose_options(const std::optional<std::string>& config_file, bool 
 
 [[noreturn]] void serve(const std::optional<std::string>& config_file, bool on_demand) {
   std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
   std::signal(SIGHUP, SIG_IGN);   // until there is a configuration to reload
   std::signal(SIGCHLD, SIG_DFL);  // Ignored, it would hide our children's exit statuses.
   umask(022);
   if (on_demand) shed_starters_scheduling();
   const AgentOptions options = choose_options(config_file, on_demand);
   if (config_file) load_config(*config_file);  // A bad file must not unseat a working agent.
-  const Fd lock = lock_directory(options.state, on_demand);
-  // Never destroyed: a thread of its may be stuck in the driver for good.
-  static Agent* const agent = lock ? new Agent(options) : nullptr;
-  if (on_demand) {
+  Fd lock = lock_directory(options.state, on_demand);
+  if (!lock) {
     tell_starter(protocol::Done{});
-  } else {
-    tell_systemd_we_are_ready();
+    _exit(0);
   }
-  if (agent != nullptr) agent->run();
+
+  // Never destroyed: a thread that uses them may be stuck in the driver for good.
+  static AsioLoop& loop = *new AsioLoop;
+  static NvmlSource& devices = *new NvmlSource(loop);
+  devices.discover();
+  static Agent& agent = *new Agent(options, std::move(lock), loop, devices, [](const Node& node) {
+    Enforcers::List all;
+    all.push_back(std::make_unique<QuotaEnforcer>(node));
+    all.push_back(std::make_unique<MpsPool>(
+        node, DaemonSteps{[](const GpuUuid& gpu) { return devices.handle_of(gpu); }}));
+    return all;
+  });
+  const std::array signals{
+      loop.on_signal(SIGHUP, [] { agent.reload(); }),
+      loop.on_signal(SIGINT, [] { agent.shut_down(Agent::Exit::kForGood); }),
+      loop.on_signal(SIGTERM, [] { agent.shut_down(Agent::Exit::kForGood); }),
+      loop.on_signal(SIGUSR2, [] { agent.shut_down(Agent::Exit::kToRestart); })};
+  on_demand ? tell_starter(protocol::Done{}) : tell_systemd_we_are_ready();
+  loop.run();
   _exit(0);
 }
 
@@ -141,13 +161,10 @@ int main(int argc, char** argv) {
                        "YAML; reloaded when it changes, and on SIGHUP");
         program.flag("--on-demand", on_demand, "");
         program.action([&]() -> int {
-          try {
-            serve(config_file, on_demand);
-          } catch (const Error& error) {
-            if (on_demand) tell_starter(protocol::Failure::from(error));
-            fmt::print(stderr, "gpusliced: {}\n", printable(error.what()));
-            _exit(1);  // not by return: the driver's own exit handlers may hang
-          }
+          const Failure failure = failure_of([&] { serve(config_file, on_demand); });
+          if (on_demand) tell_starter(protocol::Failure::from(*failure));
+          std::fprintf(stderr, "gpusliced: %s\n", printable(failure->what()).c_str());
+          _exit(1);  // not by return: the driver's own exit handlers may hang
         });
         cli::Parser probe = program.subcommand("probe", "");
         probe.flag("--contexts", contexts, "");

@@ -62,8 +62,8 @@ std::string slice_table(const std::vector<SliceStatus>& slices, bool all) {
           once(age(slice.started, slice.ended))});
       if (shows_held) row.push_back(grant.was_held() ? format_duration(grant.held()) : "-");
       if (all) {
-        row.insert(row.end(), {once(slice.state), format_size(grant.memory_peak),
-                               std::to_string(grant.refusals)});
+        row.insert(row.end(), {once(std::string(name_of(slice.state))),
+                               format_size(grant.memory_peak), std::to_string(grant.refusals)});
       }
       row.push_back(once(slice.command));
     }

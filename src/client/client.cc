@@ -14,7 +14,7 @@ constexpr Milliseconds kRetryPause = 200ms;
 
 bool may_pass(const Error& error) {
   // The agent gives this refusal the same code as those that mean "too busy".
-  if (error.cause() == "'gpuslice stop' took it out of the queue") return false;
+  if (error.cause() == kTakenOutOfQueue) return false;
   constexpr Code kPassing[] = {Code::kUnavailable, Code::kTimeout, Code::kSystem, Code::kNoDriver};
   return std::ranges::count(kPassing, error.code()) != 0;
 }
@@ -54,6 +54,7 @@ Slice Client::acquire(Request request, const OnDelay& on_delay) const {
     request.key = fmt::format("{}@{}", getpid(), Clock::now().time_since_epoch().count());
   }
   validate(request);
+  if (!request.needs.empty()) require_features(request.needs, configuration().features);
   const Deadline wait(request.wait.value_or(0ms));
   const std::function<Call()> make_call = [&, first = true]() mutable -> Call {
     if (request.wait && !std::exchange(first, false)) request.wait = wait.left();

@@ -11,6 +11,7 @@
 
 #include "base/units.h"
 #include "slices/mode.h"
+#include "slices/user_limits.h"
 
 namespace gpuslice {
 
@@ -19,11 +20,6 @@ struct MpsSettings {
   bool keep_up = false;     // a daemon on every GPU that has no whole-GPU job, idle or not
   bool exclusive = false;   // EXCLUSIVE_PROCESS compute mode while a daemon runs
   std::chrono::milliseconds idle_timeout = std::chrono::seconds(60);
-};
-
-struct UserLimits {
-  std::optional<Bytes> memory;  // over all of the user's slices and GPUs
-  std::optional<int> slices;
 };
 
 // What NVIDIA's plugin calls sharing.timeSlicing and sharing.mps.

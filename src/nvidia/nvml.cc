@@ -29,32 +29,6 @@ void check(nvmlReturn_t result, std::string_view action) {
               fmt::format("cannot {} ({})", action, describe(result)));
 }
 
-std::optional<Gpu> identify(unsigned index) {
-  Gpu gpu{.index = static_cast<int>(index)};
-  std::array<char, NVML_DEVICE_UUID_V2_BUFFER_SIZE> text{};
-  const auto room = static_cast<unsigned>(text.size());
-  if (NVML(nvmlDeviceGetHandleByIndex_v2, index, &gpu.handle) != NVML_SUCCESS ||
-      NVML(nvmlDeviceGetUUID, gpu.handle, text.data(), room) != NVML_SUCCESS) {
-    return std::nullopt;  // Lost, or closed to us by a cgroup. The others can still serve.
-  }
-  gpu.uuid = {text.data()};
-  if (NVML(nvmlDeviceGetName, gpu.handle, text.data(), room) == NVML_SUCCESS) {
-    gpu.name = text.data();
-  }
-  if (unsigned minor = 0; NVML(nvmlDeviceGetMinorNumber, gpu.handle, &minor) == NVML_SUCCESS) {
-    gpu.minor = static_cast<int>(minor);
-  }
-  if (int major = 0, minor = 0;
-      NVML(nvmlDeviceGetCudaComputeCapability, gpu.handle, &major, &minor) == NVML_SUCCESS) {
-    gpu.capability = major * 10 + minor;
-  }
-  if (unsigned now = 0, next = 0;
-      NVML(nvmlDeviceGetMigMode, gpu.handle, &now, &next) == NVML_SUCCESS) {
-    gpu.mig = now == NVML_DEVICE_MIG_ENABLE;
-  }
-  return gpu;
-}
-
 Reading read_totals(const Gpu& gpu) {
   nvmlMemory_v2_t memory{.version = nvmlMemory_v2};
   if (NVML(nvmlDeviceGetMemoryInfo_v2, gpu.handle, &memory) != NVML_SUCCESS) {
@@ -97,7 +71,7 @@ void merge_list(const Gpu& gpu, const char* function, bool mps_clients,
 
 }  // namespace
 
-std::vector<Gpu> discover_gpus() {
+int count_gpus() {
   // A driver that is still loading can fail once and then work.
   nvmlReturn_t result = NVML(nvmlInit_v2);
   if (result != NVML_SUCCESS) result = NVML(nvmlInit_v2);
@@ -108,15 +82,60 @@ std::vector<Gpu> discover_gpus() {
                 fmt::format("the NVIDIA driver does not work ({})", describe(result)),
                 fmt::format("check nvidia-smi, {}", kTrySimulator));
   }
+  return static_cast<int>(count);
+}
+
+std::optional<Gpu> identify_gpu(int index) {
+  Gpu gpu{.index = index};
+  std::array<char, NVML_DEVICE_UUID_V2_BUFFER_SIZE> text{};
+  const auto room = static_cast<unsigned>(text.size());
+  if (NVML(nvmlDeviceGetHandleByIndex_v2, static_cast<unsigned>(index), &gpu.handle) !=
+          NVML_SUCCESS ||
+      NVML(nvmlDeviceGetUUID, gpu.handle, text.data(), room) != NVML_SUCCESS) {
+    return std::nullopt;  // Lost, or closed to us by a cgroup. The others can still serve.
+  }
+  gpu.uuid = {text.data()};
+  if (NVML(nvmlDeviceGetName, gpu.handle, text.data(), room) == NVML_SUCCESS) {
+    gpu.name = text.data();
+  }
+  if (unsigned minor = 0; NVML(nvmlDeviceGetMinorNumber, gpu.handle, &minor) == NVML_SUCCESS) {
+    gpu.minor = static_cast<int>(minor);
+  }
+  if (int major = 0, minor = 0;
+      NVML(nvmlDeviceGetCudaComputeCapability, gpu.handle, &major, &minor) == NVML_SUCCESS) {
+    gpu.capability = major * 10 + minor;
+  }
+  if (unsigned now = 0, next = 0;
+      NVML(nvmlDeviceGetMigMode, gpu.handle, &now, &next) == NVML_SUCCESS) {
+    gpu.mig = now == NVML_DEVICE_MIG_ENABLE;
+  }
+  return gpu;
+}
+
+void throw_no_gpu() {
+  throw Error(Code::kNoDriver, "the NVIDIA driver finds no GPU that this user may use",
+              "check nvidia-smi, or try gpuslice without a GPU: gpuslice-sim -- COMMAND");
+}
+
+std::vector<Gpu> discover_gpus() {
   std::vector<Gpu> gpus;
-  for (unsigned index = 0; index < count; ++index) {
-    if (auto gpu = identify(index)) gpus.push_back(std::move(*gpu));
+  for (int index = 0, count = count_gpus(); index < count; ++index) {
+    if (auto gpu = identify_gpu(index)) gpus.push_back(std::move(*gpu));
   }
-  if (gpus.empty()) {
-    throw Error(Code::kNoDriver, "the NVIDIA driver finds no GPU that this user may use",
-                "check nvidia-smi, or try gpuslice without a GPU: gpuslice-sim -- COMMAND");
-  }
+  if (gpus.empty()) throw_no_gpu();
   return gpus;
+}
+
+Device device_of(const Gpu& gpu) {
+  constexpr int kVolta = 70;
+  constexpr int kCudaWithMoreClients = 13010;
+  Device device{gpu.uuid, gpu.index, gpu.minor, gpu.name};
+  if (gpu.mig) device.can.why_no_slices = "it is in MIG mode, which gpuslice does not support";
+  if (gpu.capability != 0 && gpu.capability < kVolta) {
+    device.can.why_no_mps = "its limits need compute capability 7.0";
+  }
+  if (cuda_version() >= kCudaWithMoreClients) device.can.mps_clients = 60;
+  return device;
 }
 
 std::vector<int> missing_gpus(const std::vector<Gpu>& found) {
@@ -141,7 +160,9 @@ Reading read_memory(const Gpu& gpu) {
   merge_list(gpu, "nvmlDeviceGetComputeRunningProcesses", false, reading.processes);
   merge_list(gpu, "nvmlDeviceGetGraphicsRunningProcesses", false, reading.processes);
   merge_list(gpu, "nvmlDeviceGetMPSComputeRunningProcesses", true, reading.processes);
-  reading.used = std::min(reading.used, read_totals(gpu).used);
+  const Bytes used_after = read_totals(gpu).used;
+  reading.moved = std::abs(used_after - reading.used);
+  reading.used = std::min(reading.used, used_after);
   if (nvmlComputeMode_t mode{}; NVML(nvmlDeviceGetComputeMode, gpu.handle, &mode) == NVML_SUCCESS) {
     reading.compute_mode = static_cast<ComputeMode>(mode);
   }

@@ -10,6 +10,7 @@
 #include "base/deadline.h"
 #include "base/gpu_uuid.h"
 #include "base/units.h"
+#include "slices/device.h"
 
 struct nvmlDevice_st;
 struct nvmlEventSet_st;
@@ -44,6 +45,7 @@ struct Reading {
   Bytes used = 0;
   std::vector<GpuProcess> processes;  // each once
   ComputeMode compute_mode = ComputeMode::kDefault;
+  Bytes moved = 0;  // how much more than `used` was in use at one end of the reading
 };
 
 struct Xid {
@@ -53,8 +55,14 @@ struct Xid {
 
 // Throws Error(kNoDriver) unless there is a driver and at least one GPU that answers.
 std::vector<Gpu> discover_gpus();
+// The same in steps, so that a GPU which hangs need not hold up the others.
+int count_gpus();
+std::optional<Gpu> identify_gpu(int index);
+[[noreturn]] void throw_no_gpu();
 
-// The rest need discover_gpus() to have succeeded, and throw Error(kGpuFault).
+Device device_of(const Gpu& gpu);
+
+// The rest need count_gpus() to have succeeded, and throw Error(kGpuFault).
 int cuda_version();  // 13010 for 13.1; 0 if unknown
 // The indices that the driver counts and `found` lacks: GPUs that are lost, or that a cgroup hides.
 std::vector<int> missing_gpus(const std::vector<Gpu>& found);

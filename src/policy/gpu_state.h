@@ -23,6 +23,7 @@ struct Tenant {
   int processes = 1;
   bool whole = false;
   Bytes overdraft = 0;  // the part of `memory` that is beyond its limit
+  bool capped = true;
 };
 
 // The MPS daemon that covers a GPU, or is starting to.
@@ -98,6 +99,10 @@ struct Policy {
   Ticket ticket = 0;
   bool scheduled = false;  // A scheduler has chosen the GPU, and a refusal would fail its job.
   bool tired_of_draining = false;  // It would now rather have a worse fit that is ready.
+  bool capped = true;              // false for a lease that is not enforced
+  // Where it has been found room, and waits only for that to be got ready. A reservation that has
+  // been made there since does not turn it out.
+  std::vector<GpuUuid> admitted_to;
 };
 
 }  // namespace gpuslice

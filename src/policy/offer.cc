@@ -1,5 +1,6 @@
 #include "policy/offer.h"
 
+#include "policy/sharing.h"
 #include "policy/time_shares.h"
 
 namespace gpuslice {
@@ -46,7 +47,8 @@ std::optional<Obstacle> mps_obstacle(const Demand& demand, const GpuState& gpu_s
     return Obstacle{Code::kMps, true, "has an MPS server that serves another user"};
   }
   if (gpu_state.mps->outdated) {
-    return Obstacle{Code::kMps, true, "has an MPS daemon that must restart with new settings"};
+    return Obstacle{Code::kMps, true,
+                    "has an MPS daemon that must restart before it takes new jobs"};
   }
   if (std::ssize(gpu_state.mps->gpus) != demand.count()) {
     return Obstacle{Code::kMps, true, "has an MPS daemon that covers a different set of GPUs"};
@@ -55,12 +57,16 @@ std::optional<Obstacle> mps_obstacle(const Demand& demand, const GpuState& gpu_s
 }
 
 std::optional<Obstacle> occupancy_obstacle(const Demand& demand, Mode mode,
-                                           const GpuState& gpu_state) {
+                                           const GpuState& gpu_state, const Policy& policy) {
   const auto because = [](std::string text) { return Obstacle{.text = std::move(text)}; };
   if (gpu_state.taken_whole()) return because("is taken whole");
   if (demand.is_whole_gpu() && !gpu_state.tenants.empty()) {
     const std::size_t count = gpu_state.tenants.size();
     return because(fmt::format("has {} slice{} on it", count, count == 1 ? "" : "s"));
+  }
+  if (!gpu_state.tenants.empty() && !may_share(policy.capped, gpu_state.tenants.front().capped)) {
+    return because(policy.capped ? "has jobs with no memory cap, beside which none can be kept"
+                                 : "has jobs with a memory cap, which a job with none could break");
   }
   if (mode == Mode::kIsolated &&
       (gpu_state.exclusive ? !gpu_state.tenants.empty()
@@ -130,7 +136,7 @@ std::variant<Offer, Obstacle> make_offer(const Demand& demand, Mode mode, const 
   if (mode == Mode::kOverlap) {
     if (auto obstacle = mps_obstacle(demand, gpu_state, policy)) return *obstacle;
   }
-  if (auto obstacle = occupancy_obstacle(demand, mode, gpu_state)) return *obstacle;
+  if (auto obstacle = occupancy_obstacle(demand, mode, gpu_state, policy)) return *obstacle;
 
   // Usable memory drifts as the MPS server and other programs grow. That must not keep the last of
   // four quarters out, so a share that only just misses takes what is left.
@@ -148,6 +154,7 @@ std::variant<Offer, Obstacle> make_offer(const Demand& demand, Mode mode, const 
   }
   if (const auto& kept = gpu_state.reservation;
       kept && kept->holder != policy.ticket &&
+      std::ranges::count(policy.admitted_to, gpu_state.gpu) == 0 &&
       (grant.memory > kept->spare_memory || grant.compute > kept->spare_compute)) {
     return Obstacle{.text =
                         fmt::format("is kept for '{}', which is ahead in the queue", kept->name)};

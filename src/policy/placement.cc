@@ -2,6 +2,7 @@
 
 #include <set>
 #include <tuple>
+#include <utility>
 
 #include "base/text.h"
 #include "policy/offer.h"
@@ -146,9 +147,21 @@ Refusal explain(const Demand& demand, const std::vector<Rejection>& rejections,
                 "ask for less memory: a slice's size is for each GPU, and is never split");
 }
 
+// A job with no cap is promised no memory, so its neighbours' appetite cannot keep it out.
+std::vector<GpuState> without_overdrafts(std::span<const GpuState> gpu_states) {
+  std::vector<GpuState> booked(gpu_states.begin(), gpu_states.end());
+  for (GpuState& gpu_state : booked) {
+    gpu_state.usable += std::exchange(gpu_state.unmanaged, 0);
+    for (Tenant& tenant : gpu_state.tenants) tenant.memory -= tenant.overdraft;
+  }
+  return booked;
+}
+
 }  // namespace
 
 Placement place(const Demand& demand, std::span<const GpuState> gpu_states, const Policy& policy) {
+  std::vector<GpuState> booked;
+  if (!policy.capped) gpu_states = booked = without_overdrafts(gpu_states);
   std::vector<const GpuState*> selected;
   try {
     selected = select_gpus(demand, gpu_states);

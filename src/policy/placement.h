@@ -28,7 +28,7 @@ using Placement = std::variant<Plan, Refusal>;
 // job and mixing modes on a GPU, and keeps to the preferred mode. Each grant lies on one GPU.
 Placement place(const Demand& demand, std::span<const GpuState> gpu_states, const Policy& policy);
 
-// Enters a plan in the rooms, so that the next placement allows for it.
+// Enters a plan in the GPUs' states, so that the next placement allows for it.
 void move_in(const Plan& plan, Ticket ticket, Tenant tenant, std::span<GpuState> gpu_states);
 
 }  // namespace gpuslice

@@ -6,8 +6,9 @@ void Queue::add(Ticket ticket, uid_t uid, const Demand& demand) {
   User& user = users_[uid];
   if (user.kinds.empty()) turns_.push_back(uid);
   const Kind kind = user.kinds.try_emplace(demand).first;
-  if (kind->second.empty()) user.heads.insert(ticket);
+  if (!kind->second.empty()) user.heads.erase(*kind->second.begin());
   kind->second.insert(ticket);
+  user.heads.insert(*kind->second.begin());
   entries_[ticket] = {uid, kind};
 }
 
@@ -31,6 +32,14 @@ void Queue::remove(Ticket ticket, bool served) {
     turns_.remove(uid);
     turns_.push_back(uid);
   }
+}
+
+void Queue::order_turns(const std::list<uid_t>& order) {
+  std::list<uid_t> ordered;
+  for (const uid_t uid : order) {
+    if (turns_.remove(uid) > 0) ordered.push_back(uid);
+  }
+  turns_.splice(turns_.begin(), ordered);
 }
 
 std::optional<Ticket> Queue::oldest_like(uid_t uid, const Demand& demand) const {

@@ -25,6 +25,9 @@ class Queue {
   void add(Ticket ticket, uid_t uid, const Demand& demand);
   void remove(Ticket ticket, bool served);
 
+  const std::list<uid_t>& turns() const { return turns_; }
+  void order_turns(const std::list<uid_t>& order);  // Users that it leaves out come last.
+
   std::size_t size() const { return entries_.size(); }
   std::optional<Ticket> oldest_like(uid_t uid, const Demand& demand) const;
 

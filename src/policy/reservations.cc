@@ -2,6 +2,7 @@
 
 #include "policy/offer.h"
 #include "policy/selection.h"
+#include "policy/sharing.h"
 #include "policy/time_shares.h"
 
 namespace gpuslice {
@@ -33,6 +34,10 @@ Reservation reservation_for(const Waiter& holder, SliceId kept_since, const GpuS
     return kept;
   }
   if (gpu_state.is_exclusive()) return kept;
+  if (!gpu_state.tenants.empty() &&
+      !may_share(holder.policy.capped, gpu_state.tenants.front().capped)) {
+    return kept;
+  }
   const Grant wanted = size_on(holder.demand, mode_of(holder), gpu_state, holder.policy);
   if (gpu_state.has(Mode::kOverlap) &&
       breaks_guarantees(wanted.compute, mode_of(holder), gpu_state))
@@ -50,6 +55,20 @@ Reservation reservation_for(const Waiter& holder, SliceId kept_since, const GpuS
 void Reservations::note_departure(const GpuUuid& gpu, SliceId newest) {
   const auto hold = holds_.find(gpu);
   if (hold != holds_.end() && !hold->second.kept_since) hold->second.kept_since = newest;
+}
+
+std::vector<KeptRoom> Reservations::kept() const {
+  std::vector<KeptRoom> all;
+  all.reserve(holds_.size());
+  for (const auto& [gpu, hold] : holds_) {
+    all.push_back({gpu, hold.holder.policy.ticket, hold.kept_since});
+  }
+  return all;
+}
+
+void Reservations::restore(const KeptRoom& room, Waiter holder) {
+  last_turn_[holder.policy.uid] = ++turns_;
+  holds_[room.gpu] = {std::move(holder), room.since};
 }
 
 void Reservations::reserve(std::span<GpuState> gpu_states) const {

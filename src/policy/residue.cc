@@ -23,6 +23,20 @@ Bytes Residue::beyond_slack(Bytes unexplained, Bytes slack, Bytes listed) const 
   return std::max(unexplained - slack, std::min(unexplained, std::max(lasting_, listed)));
 }
 
-void Residue::expect_release(Clock::time_point now) { expected_until_ = now + kSettleTime; }
+void Residue::bound(Bytes at_most) {
+  bound_ = at_most;
+  least_bound_ = std::min(least_bound_, at_most);
+}
+
+void Residue::expect_release(Clock::time_point now) {
+  expected_until_ = now + kSettleTime;
+  doubtful_until_ = now + kLongestDrain;
+  least_bound_ = INT64_MAX;
+}
+
+Bytes Residue::draining() const {
+  const Bytes in_doubt = std::min(least_bound_, bound_ - lasting_);
+  return std::max(passing(), observed_at_ < doubtful_until_ ? in_doubt : 0);
+}
 
 }  // namespace gpuslice

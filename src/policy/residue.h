@@ -12,9 +12,17 @@ class Residue {
  public:
   static constexpr Milliseconds kSettleTime = 3s;
   static constexpr Milliseconds kLongestDoubt = 15s;
+  static constexpr Milliseconds kLongestDrain = 2 * kSettleTime;
+
+  // Processes may have ended just before anybody looked, so a new one starts in doubt.
+  explicit Residue(Clock::time_point now = {}) : doubtful_until_(now + kLongestDrain) {}
 
   // `at_least` of it is known not to be a dead process's.
   void observe(Bytes unexplained, Bytes at_least, Clock::time_point now);
+  // A job is charged before the driver allocates, and NVML is read before the ledgers. So a live
+  // job's charge can explain away a dead one's memory. `at_most` is what is unexplained without the
+  // benefit of any such doubt. Call this before observe(), with the same reading.
+  void bound(Bytes at_most);
   // How much of `unexplained` to observe, given that up to `slack` of it may have an owner whom
   // NVML does not name. That cannot be what was there before, nor what is `listed` for a stranger.
   Bytes beyond_slack(Bytes unexplained, Bytes slack, Bytes listed) const;
@@ -24,6 +32,7 @@ class Residue {
 
   Bytes lasting() const { return lasting_; }
   Bytes passing() const { return latest_ - lasting_; }  // until it has lasted kSettleTime
+  Bytes draining() const;  // what is passing, or may be for all that can be proved
   bool is_expected() const { return observed_at_ < expected_until_; }
 
  private:
@@ -33,6 +42,10 @@ class Residue {
   Clock::time_point risen_at_;
   Clock::time_point observed_at_;
   Clock::time_point expected_until_;
+
+  Bytes bound_ = 0;
+  Bytes least_bound_ = INT64_MAX;  // since the last release: the dead's memory only ever falls
+  Clock::time_point doubtful_until_;
 };
 
 }  // namespace gpuslice

@@ -59,7 +59,7 @@ template <typename T>
 OrderedJson write(const T& value) {
   if constexpr (std::is_convertible_v<T, std::string_view> || std::is_integral_v<T>) {
     return value;
-  } else if constexpr (std::is_same_v<T, Mode>) {
+  } else if constexpr (std::is_same_v<T, Mode> || std::is_same_v<T, SliceState>) {
     return name_of(value);
   } else if constexpr (std::is_same_v<T, GpuUuid>) {
     return value.text;
@@ -112,6 +112,8 @@ void read(const Json& json, T& value) {
     const auto mode = mode_named(json.get<std::string>());
     if (!mode) malformed("unknown mode");
     value = *mode;
+  } else if constexpr (std::is_same_v<T, SliceState>) {
+    value = slice_state_named(json.get<std::string>());
   } else if constexpr (std::is_same_v<T, GpuUuid>) {
     json.get_to(value.text);
   } else if constexpr (std::is_same_v<T, Milliseconds>) {
@@ -189,10 +191,12 @@ template std::string encode(const Status&);
 template std::string encode(const SliceRecord&);
 template std::string encode(const DaemonRecord&);
 template std::string encode(const HistoryRecord&);
+template std::string encode(const QueueRecord&);
 template Call decode(std::string_view);
 template Reply decode(std::string_view);
 template SliceRecord decode(std::string_view);
 template DaemonRecord decode(std::string_view);
 template HistoryRecord decode(std::string_view);
+template QueueRecord decode(std::string_view);
 
 }  // namespace gpuslice::protocol

@@ -5,6 +5,7 @@
 // version. Every call can safely be made again after a broken connection.
 #pragma once
 
+#include <array>
 #include <map>
 #include <string>
 #include <variant>
@@ -22,6 +23,29 @@ inline constexpr std::size_t kMaxCallSize = 16384;
 inline constexpr Milliseconds kLongestPreparation = 40s + kColdStart;
 // The longest that a Stop can take, whatever the configured grace.
 inline constexpr Milliseconds kLongestStop = 65min;
+
+// The cause of a refusal that clients know by its text, since its code also means "too busy".
+inline constexpr char kTakenOutOfQueue[] = "'gpuslice stop' took it out of the queue";
+
+// What an agent can do that the first release's could not. An older agent would ignore a new field
+// and grant the slice without it, so a request names in `needs` each feature that it relies on, and
+// the client checks those against the agent's list before it asks.
+inline constexpr std::array<std::string_view, 3> kFeatures{
+    "needs",             // it refuses a request that needs a feature which it lacks
+    "queue_places",      // queued requests keep their places when it restarts
+    "compute_in_force",  // it reports the share in force, and how long a job has been held back
+};
+
+// Throws unless each of `needs` is among `features`.
+template <typename Features>
+void require_features(const std::vector<std::string>& needs, const Features& features) {
+  for (const std::string& need : needs) {
+    if (std::ranges::count(features, need) > 0) continue;
+    throw Error(Code::kInvalid,
+                fmt::format("the agent is of an older release, which lacks the feature '{}'", need),
+                "restart gpusliced from this release: running jobs are not affected");
+  }
+}
 
 struct Acquire {  // -> Granted
   Request request;
@@ -69,6 +93,7 @@ struct Configuration {
   std::vector<std::string> pending;             // what keeps the agent from being ready
   std::optional<std::string> rejected;          // why its file, as it is now, was not accepted
   bool changing = false;                        // another is on its way to replace it
+  std::vector<std::string> features;            // the agent's kFeatures
 };
 struct Failure {
   Code code = Code::kSystem;

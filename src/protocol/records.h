@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "policy/reservations.h"
 #include "protocol/status.h"
 #include "slices/slice.h"
 
@@ -14,6 +15,7 @@ namespace gpuslice::protocol {
 struct SliceRecord {
   std::string boot;  // PIDs mean nothing in another
   Slice slice;
+  bool stopping = false;  // A stop has begun, which the next agent must finish.
 };
 
 struct DaemonRecord {
@@ -31,6 +33,24 @@ struct DaemonRecord {
   bool exclusive = false;
   bool proven = false;          // false while it is starting
   std::optional<pid_t> server;  // Any other, or none, means that this one died with its clients.
+};
+
+// One change to the queue. A request dies with its connection, so only its place is kept: the
+// caller gets that back by asking again with the same key.
+struct QueueRecord {
+  struct Place {
+    Ticket ticket = 0;
+    uid_t uid = 0;
+    std::string key;
+    Timestamp since = 0;
+    std::optional<Process> caller;  // nothing for a lease
+  };
+
+  std::string boot;
+  std::vector<Place> joined;  // Users take their turns in the order in which they appear.
+  std::optional<Ticket> left;
+  bool served = false;                        // and so its user's turn is over
+  std::optional<std::vector<KeptRoom>> kept;  // replaces all that was kept before
 };
 
 struct HistoryRecord {

@@ -55,7 +55,7 @@ GPUSLICE_SCHEMA(Process, pid, start_time)
 GPUSLICE_SCHEMA(Demand, memory, compute, share, gpu_count, gpus, visible_gpus, mode, preferred_mode,
                 processes, burst)
 GPUSLICE_SCHEMA(Lease, uid, gid, anchor, any_user, enforced)
-GPUSLICE_SCHEMA(Request, key, name, command, demand, wait, lease, fingerprint, labels)
+GPUSLICE_SCHEMA(Request, key, name, command, demand, wait, lease, fingerprint, labels, needs)
 GPUSLICE_SCHEMA(Grant, gpu, memory, compute)
 GPUSLICE_SCHEMA(Slice, id, key, name, command, uid, gid, leader, lease, released, labels, grants,
                 whole, mode, mode_reason, processes, burst, directory, mps_pipe_directory,
@@ -85,12 +85,15 @@ void describe(Retire&, auto&&) {}
 GPUSLICE_SCHEMA(Granted, slice)
 GPUSLICE_SCHEMA(Waiting, reason)
 GPUSLICE_SCHEMA(Done, notes)
-GPUSLICE_SCHEMA(Configuration, fingerprint, settings, pending, rejected, changing)
+GPUSLICE_SCHEMA(Configuration, fingerprint, settings, pending, rejected, changing, features)
 GPUSLICE_SCHEMA(Failure, code, cause, next_step)
 
-GPUSLICE_SCHEMA(SliceRecord, boot, slice)
+GPUSLICE_SCHEMA(SliceRecord, boot, slice, stopping)
 GPUSLICE_SCHEMA(DaemonRecord::Gpu, uuid, compute_mode_found, server_nvml_pid)
 GPUSLICE_SCHEMA(DaemonRecord, boot, gpus, uid, gid, multi_user, exclusive, proven, server)
+GPUSLICE_SCHEMA(KeptRoom, gpu, holder, since)
+GPUSLICE_SCHEMA(QueueRecord::Place, ticket, uid, key, since, caller)
+GPUSLICE_SCHEMA(QueueRecord, boot, joined, left, served, kept)
 GPUSLICE_SCHEMA(HistoryRecord, slice)
 
 }  // namespace gpuslice::protocol

@@ -34,6 +34,7 @@ class StateDirectory {
   std::string system_marker() const { return path_ + "/system"; }
   std::string log() const { return path_ + "/agent.log"; }
   std::string history() const { return path_ + "/history.jsonl"; }
+  std::string queue() const { return path_ + "/queue.jsonl"; }
   std::string slice_records() const { return path_ + "/slice-records"; }
   std::string daemon_records() const { return path_ + "/daemon-records"; }
   std::string daemons() const { return path_ + "/mps"; }

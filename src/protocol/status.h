@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "slices/slice.h"
+#include "slices/slice_state.h"
 
 namespace gpuslice {
 
@@ -75,8 +76,7 @@ struct GrantStatus {
 struct SliceStatus {
   std::string name;
   std::string user;
-  // running; stopping; ending (the job is over, but its processes still hold a GPU); ended
-  std::string state;
+  SliceState state = SliceState::kUnknown;
   Mode mode = Mode::kIsolated;
   std::string mode_reason;
   bool burst = false;
@@ -105,7 +105,7 @@ struct QueuedStatus {
 struct Status {
   static constexpr std::size_t kQueueListed = 100;
   static constexpr const char* kWhyMissing =
-      "it was lost, or hidden by a cgroup, when the agent started; see 'gpuslice doctor'";
+      "it was lost, hung or hidden by a cgroup when the agent started; see 'gpuslice doctor'";
 
   std::vector<GpuStatus> gpus;
   std::vector<SliceStatus> slices;  // oldest first; ended ones come after the rest

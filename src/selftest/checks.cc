@@ -148,7 +148,7 @@ bool Examination::has_company(std::optional<Mode> mode) const {
   const Status status = Client().status();
   const GpuUuid& uuid = report_.gpu.uuid;
   const auto is_neighbour = [&](const SliceStatus& slice) {
-    return slice.state == "running" && mode.value_or(slice.mode) == slice.mode &&
+    return slice.state == SliceState::kRunning && mode.value_or(slice.mode) == slice.mode &&
            std::ranges::count(slice.gpus, uuid, &GrantStatus::uuid) > 0;
   };
   const auto has_outsiders = [&](const GpuStatus& gpu) {

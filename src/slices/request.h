@@ -61,6 +61,8 @@ struct Request {
   std::optional<Lease> lease;        // nothing: the slice lasts as long as the calling process
   std::string fingerprint;           // if set, grant only while this configuration is in force
   Labels labels;
+  // The agent's features that this request relies on. An agent that lacks one refuses it.
+  std::vector<std::string> needs;
 };
 
 // Throws Error(kInvalid) for a request that no machine could meet. Messages name the CLI's options.

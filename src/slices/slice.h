@@ -23,6 +23,14 @@ struct Grant {
   Compute compute = 0;  // 0: no limit and no guarantee
 };
 
+inline std::vector<GpuUuid> sorted_gpus(const std::vector<Grant>& grants) {
+  std::vector<GpuUuid> gpus;
+  gpus.reserve(grants.size());
+  for (const Grant& grant : grants) gpus.push_back(grant.gpu);
+  std::sort(gpus.begin(), gpus.end());
+  return gpus;
+}
+
 // One job's grant. This is the agent's record, and the truth; the ledger holds a copy for the job.
 struct Slice {
   SliceId id = 0;
@@ -53,6 +61,11 @@ struct Slice {
   Compute earlier_compute = 0;
   std::vector<pid_t> earlier_processes;
 
+  // What ends it: its job's first process, or else the release of its key.
+  bool ends_with_its_command() const { return !lease; }
+  // Who answers for it: a scheduler, or else its user, under the limits on users.
+  bool is_a_schedulers() const { return lease.has_value(); }
+  // Whether it is limited, or only booked and counted.
   bool enforced() const { return !lease || lease->enforced; }
   bool any_user() const { return lease && lease->any_user; }
 

@@ -147,7 +147,7 @@ void Leases::reclaim(const Status& status, const Node& node, Milliseconds grace)
     const auto is_idle = [&] {
       return activity_of(*job, node.spool_directory(), node.name()) == Activity::kNone;
     };
-    if (!job || slice.state == "ending" || !is_idle()) continue;
+    if (!job || slice.state == SliceState::kEnding || !is_idle()) continue;
     const Fd note = lock_note(grant_path(*job), F_WRLCK, 200ms);
     if ((note && slice.started > granted_before) || !is_idle()) continue;
     log("job {} has no step here, so its slice is reclaimed", *job);
@@ -159,7 +159,7 @@ std::vector<SliceStatus> Leases::leftovers(const std::vector<std::string>& gpus)
   std::vector<SliceStatus> slices = status().slices;
   std::erase_if(slices, [&](const SliceStatus& slice) {
     const auto job = job_of_lease(slice.lease.value_or(""));
-    if (!job || slice.state == "running" || slice.pids.empty() ||
+    if (!job || slice.state == SliceState::kRunning || slice.pids.empty() ||
         std::ranges::count(gpus, slice.gpus.front().uuid.text) == 0) {
       return true;
     }

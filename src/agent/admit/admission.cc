@@ -2,6 +2,7 @@
 #include "agent/admit/admission.h"
 
 #include "agent/serve/report.h"
+#include "agent/state_files.h"
 #include "base/files.h"
 #include "base/text.h"
 
@@ -16,30 +17,32 @@ std::string default_name(const std::string& command, pid_t pid) {
 
 }  // namespace
 
-Admission::Admission(EventLoop& loop, RunningSlices& jobs, MpsPool& mps, const Configurator& config,
-                     bool for_all_users, std::size_t descriptors, EventLoop::Callback wake)
-    : loop_(loop),
-      jobs_(jobs),
-      mps_(mps),
+Admission::Admission(const Node& node, Enforcer& enforcer, const Configurator& config,
+                     const Limits& limits, UserNames& names)
+    : options_(node.options),
+      loop_(node.loop),
+      slices_(node.slices),
+      wake_(node.wake),
+      enforcer_(enforcer),
       config_(config),
-      for_all_users_(for_all_users),
-      descriptors_(descriptors),
-      wake_(std::move(wake)) {}
+      limits_(limits),
+      user_names_(names),
+      places_(options_.state.queue(), loop_) {}
 
 std::size_t Admission::pending_for(uid_t uid) const {
   const auto found = pending_by_caller_.find(uid);
   return found != pending_by_caller_.end() ? found->second : 0;
 }
 
-void Admission::check_limits(uid_t uid) const {
+void Admission::check_capacity(uid_t uid) const {
   // A slice takes three descriptors and a request one. Some are kept for users who have little
   // queued, and the very last so that `ls` and `stop` work.
   const bool is_modest = pending_for(uid) < 4;
   const std::size_t capacity =
-      std::min(kMostQueued + 3 * jobs_.size(), descriptors_ - descriptors_ / 8);
+      std::min(kMostQueued + 3 * slices_.size(), options_.descriptors - options_.descriptors / 8);
   const std::size_t headroom = is_modest ? 0 : capacity / 8;
   if (pending_for(uid) >= kMostQueuedForOneUser ||
-      3 * jobs_.size() + pending_.size() + headroom >= capacity) {
+      3 * slices_.size() + pending_.size() + headroom >= capacity) {
     throw Error(Code::kUnavailable,
                 fmt::format("the queue is full, with {} requests of which {} are yours",
                             pending_.size(), pending_for(uid)),
@@ -49,8 +52,10 @@ void Admission::check_limits(uid_t uid) const {
 
 void Admission::submit(const CallerPtr& caller, Request request, bool is_standing) {
   validate(request);
+  protocol::require_features(request.needs, protocol::kFeatures);
   const Peer& peer = caller->peer();
-  if (peer.uid != 0 || !request.lease) check_limits(peer.uid);  // Users must not fail a scheduler.
+  if (peer.uid != 0 || !request.lease)
+    check_capacity(peer.uid);  // Users must not fail a scheduler.
   Credentials owner{peer.uid, peer.gid};
   const std::optional<Process> leader =
       request.lease ? request.lease->anchor : Process::find(peer.pid);
@@ -66,16 +71,22 @@ void Admission::submit(const CallerPtr& caller, Request request, bool is_standin
                 "the agent cannot see this process, so it could not tell when the job ends",
                 "run gpusliced in this PID namespace, or in one above it");
   }
-  const Ticket ticket = next_ticket_++;
-  const Deadline patience(request.wait.value_or(0ms));
-  pending_.emplace(ticket,
-                   Pending{caller, std::move(request), owner, leader, timestamp_now(), patience});
+  user_names_.look_up(owner.uid);
+  const std::optional<Places::Place> place = places_.reclaim(owner.uid, request.key);
+  const Ticket ticket = place ? place->ticket : next_ticket_++;
+  const Moment give_up_at = loop_.in(request.wait.value_or(0ms));
+  pending_.emplace(ticket, Pending{.caller = caller,
+                                   .request = std::move(request),
+                                   .owner = owner,
+                                   .leader = leader,
+                                   .since = place ? place->since : timestamp_now(),
+                                   .give_up_at = give_up_at});
   ++pending_by_caller_[peer.uid];
   caller->on_hang_up([this, ticket] {
     finish(ticket, protocol::Done{});
     wake_();
   });
-  if (join_blocked(ticket)) return;
+  if (!place && join_blocked(ticket)) return;
   arrivals_.push_back(ticket);
   wake_();
 }
@@ -86,7 +97,8 @@ bool Admission::join_blocked(Ticket ticket) {
   const Pending& pending = pending_.at(ticket);
   const Request& request = pending.request;
   const auto oldest = queue_.oldest_like(pending.owner.uid, request.demand);
-  if (!oldest || !arrivals_.empty() || request.lease || pending.patience.passed()) return false;
+  if (!oldest || !arrivals_.empty() || !due_.empty()) return false;
+  if (request.lease || loop_.has_reached(pending.give_up_at)) return false;
   const Pending& ahead = pending_.at(*oldest);
   if (!ahead.told || ahead.preparing_since || is_taken(printable(request.name))) return false;
   if (guarded(ticket, [&] { return enrol(ticket); })) keep_waiting(ticket, ahead.reason);
@@ -94,7 +106,7 @@ bool Admission::join_blocked(Ticket ticket) {
 }
 
 bool Admission::is_taken(const std::string& name) const {
-  return names_.contains(name) || jobs_.named(name) != nullptr;
+  return names_.contains(name) || slices_.named(name) != nullptr;
 }
 
 void Admission::withdraw_lease(const std::string& key) {
@@ -115,21 +127,40 @@ bool Admission::withdraw(const std::string& name, std::optional<uid_t> uid) {
            uid.value_or(pending.owner.uid) == pending.owner.uid;
   });
   if (found == pending_.end()) return false;
-  finish(found->first,
-         protocol::Failure{Code::kUnavailable, "'gpuslice stop' took it out of the queue"});
+  finish(found->first, protocol::Failure{Code::kUnavailable, protocol::kTakenOutOfQueue});
   return true;
+}
+
+void Admission::begin_round() {
+  std::ranges::copy(std::exchange(arrivals_, {}), std::back_inserter(due_));
+}
+
+void Admission::enrol_arrivals() {
+  for (const Ticket ticket : std::exchange(due_, {})) {
+    if (pending_.contains(ticket) && guarded(ticket, [&] { return enrol(ticket); })) {
+      newcomers_.push_back(ticket);
+    }
+  }
+}
+
+void Admission::refuse_all(const Error& error) {
+  enrol_arrivals();
+  for (const Ticket ticket : std::set(unqueued_)) finish(ticket, protocol::Failure::from(error));
+  std::erase_if(newcomers_, [&](Ticket ticket) { return !pending_.contains(ticket); });
+  for (const Ticket ticket : newcomers_) keep_waiting(ticket, error.cause());
 }
 
 // Done in a pass, when jobs that have just ended have given up their names. False if it is settled.
 bool Admission::enrol(Ticket ticket) {
   Pending& pending = pending_.at(ticket);
   Request& request = pending.request;
-  if (const RunningSlice* job = request.lease ? jobs_.keyed(request.key, true)
-                                              : jobs_.led_by(pending.leader.value_or(Process{}))) {
-    if (job->slice().key != request.key) {
+  if (const RunningSlice* running = request.lease
+                                        ? slices_.keyed(request.key, true)
+                                        : slices_.led_by(pending.leader.value_or(Process{}))) {
+    if (running->slice().key != request.key) {
       throw Error(Code::kInvalid, "this process is in a slice already, and slices do not nest");
     }
-    finish(ticket, protocol::Granted{job->slice()});
+    finish(ticket, protocol::Granted{running->slice()});
     return false;
   }
   if (request.name.empty()) {
@@ -141,7 +172,7 @@ bool Admission::enrol(Ticket ticket) {
   request.command = printable(request.command);
   // A lease may be asked for twice at once. The second finds the first's slice when its turn comes.
   if (!request.lease && is_taken(request.name)) {
-    const RunningSlice* holder = jobs_.named(request.name);
+    const RunningSlice* holder = slices_.named(request.name);
     const bool is_own = holder != nullptr && holder->slice().uid == pending.owner.uid;
     throw Error(Code::kExists, fmt::format("the name '{}' is in use", request.name),
                 is_own ? "choose another --name, or end that job with 'gpuslice stop'"
@@ -149,18 +180,28 @@ bool Admission::enrol(Ticket ticket) {
   }
   if (!request.lease) names_.insert(request.name);
   pending.enrolled = true;
-  if (pending.patience.passed()) {
+  if (loop_.has_reached(pending.give_up_at)) {
     unqueued_.insert(ticket);
   } else {
     queue_.add(ticket, pending.owner.uid, request.demand);
-    pending.timer = loop_.after(pending.patience.left(), [this, ticket] { on_timeout(ticket); });
+    places_.join({.ticket = ticket,
+                  .uid = pending.owner.uid,
+                  .key = request.key,
+                  .since = pending.since,
+                  .caller = request.lease ? std::nullopt : pending.leader});
+    pending.timer = loop_.at(pending.give_up_at, [this, ticket] { on_timeout(ticket); });
   }
   return true;
 }
 
+void Admission::dequeue(Ticket ticket, bool served) {
+  queue_.remove(ticket, served);
+  places_.leave(ticket, served);
+}
+
 // It gets one last try, outside the queue.
 void Admission::on_timeout(Ticket ticket) {
-  queue_.remove(ticket, false);
+  dequeue(ticket, false);
   unqueued_.insert(ticket);
   wake_();
 }
@@ -169,7 +210,9 @@ void Admission::keep_waiting(Ticket ticket, const std::string& reason) {
   Pending& pending = pending_.at(ticket);
   pending.reason = reason;
   pending.preparing_since.reset();
-  pending.awaits_mps_on.clear();
+  pending.admitted_to.clear();
+  pending.awaits_enforcer = false;
+  preparing_.erase(ticket);
   if (!std::exchange(pending.told, true)) pending.caller->tell({pending.reason});
 }
 
@@ -177,7 +220,8 @@ void Admission::finish(Ticket ticket, const protocol::Reply& reply) {
   const auto node = pending_.extract(ticket);
   if (!node) return;
   const Pending& pending = node.mapped();
-  queue_.remove(ticket, std::holds_alternative<protocol::Granted>(reply));
+  preparing_.erase(ticket);
+  dequeue(ticket, std::holds_alternative<protocol::Granted>(reply));
   unqueued_.erase(ticket);
   if (pending.enrolled && !pending.request.lease) names_.erase(pending.request.name);
   --pending_by_caller_[pending.caller->peer().uid];
@@ -188,7 +232,7 @@ void Admission::report(Status& status) const {
   status.queued = static_cast<std::int64_t>(queue_.size() + unqueued_.size());
   for (const auto& [ticket, pending] : pending_) {
     if (!pending.enrolled || status.queue.size() == Status::kQueueListed) break;
-    status.queue.push_back({pending.request.name, user_name(pending.owner.uid),
+    status.queue.push_back({pending.request.name, user_names_.of(pending.owner.uid),
                             describe(pending.request.demand), pending.reason, pending.since});
   }
 }

@@ -4,10 +4,11 @@
 #include <map>
 #include <set>
 
-#include "agent/configurator.h"
-#include "agent/enforce/mps/pool.h"
+#include "agent/admit/limits.h"
+#include "agent/admit/places.h"
 #include "agent/lifecycle/running_slices.h"
-#include "agent/serve/server.h"
+#include "agent/serve/caller.h"
+#include "base/spawn.h"
 #include "policy/queue.h"
 #include "policy/reservations.h"
 
@@ -18,9 +19,8 @@ class Admission {
   static constexpr std::size_t kMostQueuedForOneUser = 10'000;
   static constexpr std::size_t kMostQueued = 16'000;
 
-  // `descriptors` is how many the process may have open. `wake` asks for a pass soon.
-  Admission(EventLoop& loop, RunningSlices& jobs, MpsPool& mps, const Configurator& config,
-            bool for_all_users, std::size_t descriptors, EventLoop::Callback wake);
+  Admission(const Node& node, Enforcer& enforcer, const Configurator& config, const Limits& limits,
+            UserNames& names);
 
   // The answer comes from a later pass. A standing lease is one that a scheduler has vouched for.
   void submit(const CallerPtr& caller, Request request, bool is_standing);
@@ -28,10 +28,17 @@ class Admission {
   // Takes a request of that name out of the queue, if there is one that `uid` may take out.
   bool withdraw(const std::string& name, std::optional<uid_t> uid);
 
-  // Grants what can be granted. Those that wait only for MPS or for memory to drain are entered in
-  // `rooms` too, so that nothing takes their place.
+  // Requests wait for a round that begins after they came, so as to be judged on fresh figures.
+  void begin_round();
+  // Grants what can be granted. Those that wait only for an enforcer or for memory to drain are
+  // entered in `gpu_states` too, so that nothing takes their place.
   void pass(std::vector<GpuState>& gpu_states);
-  void note_departure(const GpuUuid& gpu) { reservations_.note_departure(gpu, jobs_.newest_id()); }
+  // In place of a pass, when nothing can be granted. Queued requests wait on, and the rest fail.
+  void refuse_all(const Error& error);
+  // After a restart nothing is granted until the queue has formed again.
+  bool is_resuming() const { return is_resuming_; }
+  void restore() { places_.restore(); }
+  void note_departure(const GpuUuid& gpu);
 
   bool empty() const { return pending_.empty(); }
   std::size_t pending_for(uid_t uid) const;
@@ -44,27 +51,37 @@ class Admission {
     Credentials owner;
     std::optional<Process> leader;
     Timestamp since;
-    Deadline patience;  // for room to appear
+    Moment give_up_at;  // on waiting for room
     std::string reason;
-    std::optional<Clock::time_point> preparing_since;
-    std::vector<GpuUuid> awaits_mps_on;
+    // While it has room, and waits for that to be got ready.
+    std::optional<Moment> preparing_since;
+    std::vector<GpuUuid> admitted_to;
+    bool awaits_enforcer = false;  // and not just for memory to drain
     bool enrolled = false;
     bool told = false;
     Watch timer;
   };
 
-  void check_limits(uid_t uid) const;
+  void check_capacity(uid_t uid) const;
   bool join_blocked(Ticket ticket);
   bool is_taken(const std::string& name) const;
   bool enrol(Ticket ticket);
+  void enrol_arrivals();
+  void resume(std::span<const GpuState> gpu_states);
+  void answer_newcomer(Ticket ticket, std::span<const GpuState> gpu_states);
   Queue::Verdict try_one(Ticket ticket, std::vector<GpuState>& gpu_states);
   Placement plan_for(Ticket ticket, std::span<const GpuState> gpu_states) const;
   std::optional<Refusal> check_user_limit(const Pending& pending, const Plan& plan);
   void prepare_and_grant(Ticket ticket, const Plan& plan, std::vector<GpuState>& gpu_states);
+  std::optional<std::string> prepare(Ticket ticket, const Plan& plan,
+                                     std::span<const GpuState> gpu_states);
+  void grant(Ticket ticket, const Plan& plan, std::vector<GpuState>& gpu_states);
   void keep_waiting(Ticket ticket, const std::string& reason);
   void on_timeout(Ticket ticket);
   Slice make_slice(const Pending& pending, const Plan& plan) const;
   Policy policy_for(Ticket ticket) const;
+  Waiter waiter_for(Ticket ticket) const;
+  void dequeue(Ticket ticket, bool served);
   void finish(Ticket ticket, const protocol::Reply& reply);
 
   // An Error that `action` throws becomes the request's answer, and the result is then zero.
@@ -78,27 +95,34 @@ class Admission {
     }
   }
 
-  EventLoop& loop_;
-  RunningSlices& jobs_;
-  MpsPool& mps_;
+  const AgentOptions& options_;
+  Loop& loop_;
+  RunningSlices& slices_;
+  Callback wake_;
+  Enforcer& enforcer_;
   const Configurator& config_;
-  const bool for_all_users_;
-  const std::size_t descriptors_;
-  EventLoop::Callback wake_;
+  const Limits& limits_;
+  UserNames& user_names_;
 
-  Ticket next_ticket_ = 1;
+  Places places_;
+  bool is_resuming_ = places_.awaits_callers();
+  Ticket next_ticket_ = places_.last_ticket() + 1;
   std::map<Ticket, Pending> pending_;
   std::map<uid_t, std::size_t> pending_by_caller_;
   std::set<std::string> names_;
-  std::vector<Ticket> arrivals_;
+  std::vector<Ticket> arrivals_;   // since this round began
+  std::vector<Ticket> due_;        // before it began, and not yet enrolled
+  std::vector<Ticket> newcomers_;  // enrolled, and owed a first answer
+  std::set<Ticket> preparing_;
   Queue queue_;
   std::set<Ticket> unqueued_;  // They do not wait for room, so each is tried in every pass.
   Reservations reservations_;
-  std::vector<Waiter> waiters_;  // those that this pass has left waiting for a GPU
+  std::map<GpuUuid, SliceId> departures_;  // while it resumes, for the reservations to come
+  std::vector<Waiter> waiters_;            // those that this pass has left waiting for a GPU
   // For each user, the first request in this pass that their limit holds back. Their later ones
   // must fit under the limit beside it.
   std::map<uid_t, Holdings> held_back_;
-  Watch drain_timer_;
+  Watch timer_;
 };
 
 }  // namespace gpuslice

@@ -1,6 +1,6 @@
 // One pass over the pending requests: each is granted, refused, or left to wait.
 #include "agent/admit/admission.h"
-#include "base/log.h"
+#include "agent/state_files.h"
 #include "base/text.h"
 #include "policy/residue.h"
 
@@ -8,7 +8,7 @@ namespace gpuslice {
 namespace {
 
 // Long enough for memory to be either freed or believed to be somebody else's.
-constexpr Milliseconds kDrainPatience = 2 * Residue::kSettleTime + 1s;
+constexpr Milliseconds kDrainTimeout = Residue::kLongestDrain + 1s;
 // A request whose daemon fails to start moves on to other GPUs only for so long.
 constexpr Milliseconds kTimeToTryOtherGpus = 4s;
 // For this long, the best fit is waited for even if another GPU has its room ready.
@@ -20,14 +20,8 @@ Holdings holdings_for(const Plan& plan) {
   return holdings;
 }
 
-// A lease that is not enforced promises no memory, so its neighbours' appetite cannot keep it out.
-std::vector<GpuState> without_overdrafts(std::span<const GpuState> gpu_states) {
-  std::vector<GpuState> booked(gpu_states.begin(), gpu_states.end());
-  for (GpuState& gpu_state : booked) {
-    gpu_state.usable += std::exchange(gpu_state.unmanaged, 0);
-    for (Tenant& tenant : gpu_state.tenants) tenant.memory -= tenant.overdraft;
-  }
-  return booked;
+Tenant tenant_for(SliceId id, const Demand& demand, const Policy& policy) {
+  return {.id = id, .uid = policy.uid, .processes = demand.processes, .capped = policy.capped};
 }
 
 std::string describe(const Slice& slice, std::span<const GpuState> gpu_states) {
@@ -45,34 +39,72 @@ std::string describe(const Slice& slice, std::span<const GpuState> gpu_states) {
 }  // namespace
 
 void Admission::pass(std::vector<GpuState>& gpu_states) {
-  std::vector<Ticket> newcomers = std::exchange(arrivals_, {});
-  std::erase_if(newcomers, [&](Ticket ticket) {
-    return !pending_.contains(ticket) || !guarded(ticket, [&] { return enrol(ticket); });
-  });
+  enrol_arrivals();
+  if (is_resuming_) {
+    if (places_.awaits_callers() || !arrivals_.empty()) {
+      timer_ = loop_.at(places_.give_up_at(), wake_);
+      return;
+    }
+    resume(gpu_states);
+  }
 
+  held_back_.clear();
+  reservations_.reserve(gpu_states);
+  // Those that have been found room go first, or one that came later could take it.
+  const std::set<Ticket> tried_first = preparing_;
   const auto attempt = [&](Ticket ticket) {
     return guarded(ticket, [&] { return try_one(ticket, gpu_states); });
   };
-  held_back_.clear();
-  reservations_.reserve(gpu_states);
-  queue_.pass(attempt);
+  const auto attempt_once = [&](Ticket ticket) {
+    if (!tried_first.contains(ticket)) return attempt(ticket);
+    return preparing_.contains(ticket) ? Queue::Verdict::kTryNext : Queue::Verdict::kBlocked;
+  };
+  for (const Ticket ticket : tried_first) attempt(ticket);
+  queue_.pass(attempt_once);
   if (reservations_.assign(std::exchange(waiters_, {}), gpu_states)) wake_();
-  for (const Ticket ticket : std::set(unqueued_)) attempt(ticket);
+  places_.keep(reservations_.kept());
+  for (const Ticket ticket : std::set(unqueued_)) attempt_once(ticket);
+  for (const Ticket ticket : std::exchange(newcomers_, {})) answer_newcomer(ticket, gpu_states);
+}
 
-  // The pass does not reach the back of a long queue, but each newcomer is owed an answer.
-  for (const Ticket ticket : newcomers) {
-    const auto found = pending_.find(ticket);
-    if (found == pending_.end() || found->second.told || found->second.preparing_since) continue;
-    const Placement placement = plan_for(ticket, gpu_states);
-    const auto* plan = std::get_if<Plan>(&placement);
-    const auto refusal =
-        plan != nullptr ? check_user_limit(found->second, *plan) : std::get<Refusal>(placement);
-    if (refusal && !refusal->may_pass) {
-      finish(ticket, protocol::Failure::from(refusal->error));
-    } else {
-      keep_waiting(ticket, refusal ? refusal->error.cause() : "earlier requests come first");
+void Admission::resume(std::span<const GpuState> gpu_states) {
+  is_resuming_ = false;
+  places_.stop_waiting();
+  queue_.order_turns(places_.turns());
+  for (const KeptRoom& room : places_.kept()) {
+    if (pending_.contains(room.holder) &&
+        std::ranges::count(gpu_states, room.gpu, &GpuState::gpu) > 0) {
+      reservations_.restore(room, waiter_for(room.holder));
     }
   }
+  for (const auto& [gpu, newest] : std::exchange(departures_, {})) {
+    reservations_.note_departure(gpu, newest);
+  }
+}
+
+void Admission::note_departure(const GpuUuid& gpu) {
+  if (is_resuming_) departures_.emplace(gpu, slices_.newest_id());
+  reservations_.note_departure(gpu, slices_.newest_id());
+}
+
+// A pass does not reach the back of a long queue, but each newcomer is owed an answer.
+void Admission::answer_newcomer(Ticket ticket, std::span<const GpuState> gpu_states) {
+  const auto found = pending_.find(ticket);
+  if (found == pending_.end() || found->second.told || found->second.preparing_since) return;
+  const Placement placement = plan_for(ticket, gpu_states);
+  const auto* plan = std::get_if<Plan>(&placement);
+  const auto refusal =
+      plan != nullptr ? check_user_limit(found->second, *plan) : std::get<Refusal>(placement);
+  if (refusal && !refusal->may_pass) {
+    finish(ticket, protocol::Failure::from(refusal->error));
+  } else {
+    keep_waiting(ticket, refusal ? refusal->error.cause() : "earlier requests come first");
+  }
+}
+
+Waiter Admission::waiter_for(Ticket ticket) const {
+  const Request& request = pending_.at(ticket).request;
+  return {request.name, request.demand, policy_for(ticket)};
 }
 
 Policy Admission::policy_for(Ticket ticket) const {
@@ -82,12 +114,14 @@ Policy Admission::policy_for(Ticket ticket) const {
   Policy policy{pending.owner.uid, Mode::kOverlap, "the default for a fraction of one GPU",
                 mps.keep_up,       mps.exclusive,  ticket};
   policy.scheduled = pending.request.lease.has_value();
-  policy.tired_of_draining = pending.preparing_since && pending.awaits_mps_on.empty() &&
-                             Clock::now() - *pending.preparing_since > kTimeToPreferBestFit;
+  policy.capped = !pending.request.lease || pending.request.lease->enforced;
+  policy.admitted_to = pending.admitted_to;
+  policy.tired_of_draining = pending.preparing_since && !pending.awaits_enforcer &&
+                             loop_.since(*pending.preparing_since) > kTimeToPreferBestFit;
   if (configured) {
     policy.preferred_mode = *configured;
     policy.preference_reason = "as configured";
-  } else if (for_all_users_) {
+  } else if (options_.for_all_users) {
     policy.preferred_mode = Mode::kIsolated;
     policy.preference_reason = "the default on a shared machine";
   }
@@ -96,40 +130,36 @@ Policy Admission::policy_for(Ticket ticket) const {
 
 Placement Admission::plan_for(Ticket ticket, std::span<const GpuState> gpu_states) const {
   const Pending& pending = pending_.at(ticket);
-  const Request& request = pending.request;
-  Demand demand = request.demand;
+  Demand demand = pending.request.demand;
   // An attempt at a daemon that hangs takes seconds, and the next GPU's is likely to hang too.
   const bool has_tried_enough =
-      pending.preparing_since && Clock::now() - *pending.preparing_since > kTimeToTryOtherGpus;
-  if (has_tried_enough && demand.gpus.empty() && !pending.awaits_mps_on.empty() &&
-      !state_of(pending.awaits_mps_on.front(), gpu_states).mps_problem.empty()) {
-    for (const GpuUuid& gpu : pending.awaits_mps_on) demand.gpus.push_back(gpu.text);
-  }
-  if (request.lease && !request.lease->enforced) {
-    return place(demand, without_overdrafts(gpu_states), policy_for(ticket));
+      pending.awaits_enforcer && loop_.since(*pending.preparing_since) > kTimeToTryOtherGpus;
+  if (has_tried_enough && demand.gpus.empty() &&
+      !state_of(pending.admitted_to.front(), gpu_states).mps_problem.empty()) {
+    for (const GpuUuid& gpu : pending.admitted_to) demand.gpus.push_back(gpu.text);
   }
   return place(demand, gpu_states, policy_for(ticket));
 }
 
 std::optional<Refusal> Admission::check_user_limit(const Pending& pending, const Plan& plan) {
-  if (pending.request.lease) return std::nullopt;
   const uid_t uid = pending.owner.uid;
+  if (pending.request.lease || !limits_.are_known_for(uid)) return std::nullopt;
   const Holdings wanted = holdings_for(plan);
-  if (auto error = over_user_limit(config_.governing(), uid, wanted)) return Refusal{*error, false};
+  if (auto error = limits_.check(uid, wanted)) return Refusal{*error, false};
   const auto earlier = held_back_.find(uid);
-  const Holdings total = jobs_.holdings_of(uid) + wanted +
+  const Holdings total = slices_.holdings_of(uid) + wanted +
                          (earlier != held_back_.end() ? earlier->second : Holdings{});
-  auto error = over_user_limit(config_.governing(), uid, total);
+  auto error = limits_.check(uid, total);
   if (!error) return std::nullopt;
-  if (!pending.patience.passed()) held_back_.emplace(uid, wanted);
+  if (!loop_.has_reached(pending.give_up_at)) held_back_.emplace(uid, wanted);
   return Refusal{*error, true};
 }
 
 Queue::Verdict Admission::try_one(Ticket ticket, std::vector<GpuState>& gpu_states) {
   Pending& pending = pending_.at(ticket);
   const Request& request = pending.request;
-  if (const RunningSlice* job = request.lease ? jobs_.keyed(request.key, true) : nullptr) {
-    finish(ticket, protocol::Granted{job->slice()});
+  if (const RunningSlice* running = request.lease ? slices_.keyed(request.key, true) : nullptr) {
+    finish(ticket, protocol::Granted{running->slice()});
     return Queue::Verdict::kTryNext;
   }
   if (!request.fingerprint.empty() &&
@@ -141,7 +171,7 @@ Queue::Verdict Admission::try_one(Ticket ticket, std::vector<GpuState>& gpu_stat
   const auto* plan = std::get_if<Plan>(&placement);
   const auto refusal =
       plan != nullptr ? check_user_limit(pending, *plan) : std::get<Refusal>(placement);
-  const Waiter waiter{request.name, request.demand, policy_for(ticket)};
+  const Waiter waiter = waiter_for(ticket);
   const bool is_queued = !unqueued_.contains(ticket);
   if (!refusal) {
     prepare_and_grant(ticket, *plan, gpu_states);
@@ -162,43 +192,62 @@ Queue::Verdict Admission::try_one(Ticket ticket, std::vector<GpuState>& gpu_stat
   return Queue::Verdict::kBlocked;
 }
 
+// Why a request that has room cannot be granted yet, other than memory that is draining.
+std::optional<std::string> Admission::prepare(Ticket ticket, const Plan& plan,
+                                              std::span<const GpuState> gpu_states) {
+  const Pending& pending = pending_.at(ticket);
+  if (!config_.is_applied() && !config_.fingerprint_in_force().empty() && enforcer_.is_applying()) {
+    return "the agent is applying a new configuration";
+  }
+  if (!pending.request.lease && !limits_.are_known_for(pending.owner.uid)) {
+    return "the user's name is being looked up, for the limits on users";
+  }
+  return enforcer_.prepare(plan, pending.owner, policy_for(ticket), gpu_states);
+}
+
+void Admission::grant(Ticket ticket, const Plan& plan, std::vector<GpuState>& gpu_states) {
+  const Pending& pending = pending_.at(ticket);
+  const Slice& slice = slices_.add(make_slice(pending, plan)).slice();
+  move_in(plan, ticket, tenant_for(slice.id, pending.request.demand, policy_for(ticket)),
+          gpu_states);
+  finish(ticket, protocol::Granted{slice});
+  log("{}: granted to {}: {}", slice.name, user_names_.of(slice.uid), describe(slice, gpu_states));
+}
+
 void Admission::prepare_and_grant(Ticket ticket, const Plan& plan,
                                   std::vector<GpuState>& gpu_states) {
   Pending& pending = pending_.at(ticket);
-  Tenant tenant{
-      .id = INT64_MAX, .uid = pending.owner.uid, .processes = pending.request.demand.processes};
-  const bool reconfiguring =
-      !config_.is_applied() && !config_.fingerprint_in_force().empty() && mps_.is_applying();
-  const bool mps_ready =
-      !reconfiguring && mps_.prepare(plan, pending.owner, policy_for(ticket), gpu_states);
-  if (mps_ready && plan.available_now) {
-    const Slice& slice = jobs_.add(make_slice(pending, plan)).slice();
-    tenant.id = slice.id;
-    finish(ticket, protocol::Granted{slice});
-    log("{}: granted to {}: {}", slice.name, user_name(slice.uid), describe(slice, gpu_states));
-    return move_in(plan, ticket, tenant, gpu_states);
+  const bool is_queued = !unqueued_.contains(ticket);
+  std::optional<std::string> hitch = prepare(ticket, plan, gpu_states);
+  if (!hitch && plan.available_now) {
+    const Failure failure = failure_of([&] { grant(ticket, plan, gpu_states); });
+    if (!failure || !pending_.contains(ticket)) return;
+    // A shortage passes, and must not cost a request its place.
+    if (!is_queued || failure->code() != Code::kSystem) throw Error(*failure);
+    hitch = failure->cause();
+    keep_waiting(ticket, *hitch);
   }
 
   // Draining is timed from when MPS is ready, since starting or stopping it leaves memory to drain.
-  const bool awaited_mps = !pending.awaits_mps_on.empty();
-  if (!pending.preparing_since || (mps_ready && awaited_mps)) {
-    pending.preparing_since = Clock::now();
+  if (!pending.preparing_since || (!hitch && pending.awaits_enforcer)) {
+    pending.preparing_since = loop_.now();
   }
-  pending.awaits_mps_on = mps_ready ? std::vector<GpuUuid>() : sorted_gpus(plan.grants);
-  pending.reason = reconfiguring ? "the agent is applying a new configuration"
-                   : mps_ready ? "the driver has yet to free the memory of a process that has ended"
-                               : "MPS is starting or stopping";
-  const auto waited = std::chrono::ceil<Milliseconds>(Clock::now() - *pending.preparing_since);
-  const Milliseconds limit =
-      mps_ready ? kDrainPatience : protocol::kLongestPreparation - kDrainPatience;
-  if (unqueued_.contains(ticket) && waited > limit) {
-    throw Error(mps_ready ? Code::kNoCapacity : Code::kTimeout,
+  preparing_.insert(ticket);
+  pending.admitted_to = sorted_gpus(plan.grants);
+  pending.awaits_enforcer = hitch.has_value();
+  pending.reason =
+      hitch.value_or("the driver has yet to free the memory of a process that has ended");
+  const Milliseconds waited = loop_.since(*pending.preparing_since);
+  const Milliseconds limit = hitch ? protocol::kLongestPreparation - kDrainTimeout : kDrainTimeout;
+  if (!is_queued && waited > limit) {
+    throw Error(hitch ? Code::kTimeout : Code::kNoCapacity,
                 fmt::format("gave up after {}: {}", format_duration(waited), pending.reason),
                 "try again, or add --wait to queue");
   }
   // The driver gives no event for freed memory.
-  if (mps_ready) drain_timer_ = loop_.after(std::clamp<Milliseconds>(waited / 8, 2ms, 25ms), wake_);
-  move_in(plan, ticket, tenant, gpu_states);
+  if (!hitch) timer_ = loop_.after(std::clamp<Milliseconds>(waited / 8, 2ms, 25ms), wake_);
+  move_in(plan, ticket, tenant_for(INT64_MAX, pending.request.demand, policy_for(ticket)),
+          gpu_states);
 }
 
 Slice Admission::make_slice(const Pending& pending, const Plan& plan) const {
@@ -222,10 +271,6 @@ Slice Admission::make_slice(const Pending& pending, const Plan& plan) const {
   for (int i = 2; request.lease && is_taken(slice.name); ++i) {
     slice.name = fmt::format("{}-{}", printable(request.name.substr(0, kMaxNameLength - 24)), i);
   }
-  if (plan.mode == Mode::kOverlap) {
-    slice.mps_pipe_directory = mps_.pipe_directory(sorted_gpus(plan.grants));
-  }
-  slice.launch_percentage = slice.thread_percentage();
   return slice;
 }
 

@@ -1,12 +1,7 @@
 #include "agent/lifecycle/history.h"
 
-#include <fcntl.h>
-
 #include <map>
 
-#include "base/files.h"
-#include "base/log.h"
-#include "base/text.h"
 #include "protocol/json.h"
 
 namespace gpuslice {
@@ -18,29 +13,18 @@ std::string line_for(const SliceStatus& slice) {
 
 }  // namespace
 
-History::History(std::string path) : path_(std::move(path)) {
-  for (const std::string& line : words(read_file(path_, 16 << 20).value_or(""), "\n")) {
-    ++lines_;
-    try {
-      slices_.push_back(protocol::decode<protocol::HistoryRecord>(line).slice);
-    } catch (const Error& error) {
-      log("skipping line {} of {}: {}", lines_, path_, error.what());
-    }
+History::History(std::string path) : journal_(std::move(path), [this] { return whole(); }) {
+  journal_.replay([this](std::string_view line) {
+    slices_.push_back(protocol::decode<protocol::HistoryRecord>(line).slice);
     trim();
-  }
-  if (lines_ > slices_.size()) {
-    lines_ = 2 * kLength;  // Rewrite it, so as not to append to half a line.
-  }
+  });
 }
 
 void History::add(SliceStatus slice) {
+  const std::string line = line_for(slice);
   slices_.push_back(std::move(slice));
   trim();
-  try {
-    store_last();
-  } catch (const Error& error) {
-    log("{}", error.what());
-  }
+  journal_.append(line, kLength);
 }
 
 // At the expense of the user who has most, so that one batch does not erase everybody's.
@@ -53,15 +37,10 @@ void History::trim() {
       [&](const SliceStatus& a, const SliceStatus& b) { return counts[a.user] < counts[b.user]; }));
 }
 
-void History::store_last() {
-  if (++lines_ <= 2 * kLength) {
-    return write_all(open_file(path_, O_WRONLY | O_CREAT | O_APPEND).get(),
-                     line_for(slices_.back()), path_);
-  }
+std::string History::whole() const {
   std::string text;
   for (const SliceStatus& slice : slices_) text += line_for(slice);
-  replace_file(path_, text);
-  lines_ = slices_.size();
+  return text;
 }
 
 }  // namespace gpuslice

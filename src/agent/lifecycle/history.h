@@ -3,6 +3,7 @@
 #include <deque>
 #include <string>
 
+#include "agent/journal.h"
 #include "protocol/status.h"
 
 namespace gpuslice {
@@ -15,15 +16,15 @@ class History {
   explicit History(std::string path);
 
   void add(SliceStatus slice);
+  void restore() { journal_.restore(); }
   const std::deque<SliceStatus>& slices() const { return slices_; }
 
  private:
   void trim();
-  void store_last();
+  std::string whole() const;
 
-  std::string path_;
   std::deque<SliceStatus> slices_;
-  std::size_t lines_ = 0;
+  Journal journal_;
 };
 
 }  // namespace gpuslice

@@ -1,14 +1,14 @@
-// A granted slice: its record, its files, and what its processes were last seen to do.
+// A granted slice: its record, its state, and what its processes were last seen to do.
 #pragma once
 
-#include <functional>
 #include <vector>
 
-#include "agent/event_loop.h"
-
+#include "agent/enforce/enforcer.h"
+#include "agent/lifecycle/exit_watch.h"
 #include "ledger/agent_side.h"
+#include "policy/steady.h"
+#include "protocol/records.h"
 #include "protocol/state_directory.h"
-#include "slices/slice.h"
 
 namespace gpuslice {
 
@@ -26,23 +26,39 @@ struct Occupancy {
   Bytes held = 0;  // by NVML, as far as it can tell whose processes are whose
   Bytes peak = 0;
   std::optional<Compute> compute_used;
+  SteadyCharge unproven;  // what is put down to the job on its ledger's word alone
 };
 
+// Every change to a slice goes through here, and to its record before anything slow is done about
+// it, so that the next agent can finish what this one began.
 class RunningSlice {
  public:
   enum class Origin { kNew, kAdopted };
+  struct Context {
+    const StateDirectory& state;
+    Loop& loop;
+    Enforcer& enforcer;
+    Callback on_exit;  // A process has ended that may have been a job's last.
+  };
 
-  // `on_exit` is called when a process ends that may have been the job's last.
-  RunningSlice(Slice slice, Origin origin, const StateDirectory& state, EventLoop& loop,
-               EventLoop::Callback on_exit);
-  RunningSlice(const RunningSlice&) = delete;
-  RunningSlice& operator=(const RunningSlice&) = delete;
+  RunningSlice(protocol::SliceRecord record, Origin origin, const Context& context);
 
-  const Slice& slice() const { return slice_; }
-  // Stores a changed record, and puts its limits in force.
+  const Slice& slice() const { return record_.slice; }
+  SliceState state() const;
+  bool was_adopted() const { return origin_ == Origin::kAdopted; }
+
+  // Puts the limits in force and stores the record, unless both are as they should be. Throws if it
+  // cannot, and can then be called again.
+  void restore();
+  // Changes the slice and puts its limits in force, or throws and leaves it as it was.
   void amend(const std::function<void(Slice&)>& change);
+  // These take effect even if the disk is full. restore() stores them later.
   void note_incident(const std::string& incident);
+  void note_release();
+  void note_stopping(bool is_stopping);
 
+  const Fd& ledger() const { return ledger_; }  // empty until it could be opened
+  void use_ledger(Fd ledger);
   void read_ledger();
   const ledger::Usage& usage() const { return usage_; }
   const std::vector<ledger::ProcessUsage>& attached() const { return attached_; }
@@ -59,9 +75,10 @@ class RunningSlice {
 
   // What must not be granted to others: its limits, or what it has beyond them.
   Bytes memory_held(std::size_t position) const {
-    return std::max(slice_.grants[position].memory, holding(position));
+    return std::max(slice().grants[position].memory, holding(position));
   }
   Compute compute_held() const;
+  Tenant as_tenant(std::size_t position) const;
 
   // Whether it could have started an MPS daemon for itself, even if it has been shrunk since.
   bool may_have_own_mps() const { return may_have_own_mps_; }
@@ -71,48 +88,43 @@ class RunningSlice {
 
   // Its leader, and its processes that are known to use a GPU.
   std::vector<Process> known_processes() const;
-  bool has_ended() const { return leader_ended_ || slice_.released; }
+  bool has_ended() const { return leader_ended_ || slice().released; }
   // If the job has ended and none of its processes holds a GPU, shuts out any that come later.
-  [[nodiscard]] bool try_to_close();
+  void try_to_close();
+  bool is_finished() const { return is_closed_ && escapes.empty(); }
+  void watch_what_lingers();
   void remove_files();
 
   std::vector<Occupancy> occupancy;  // in the order of the grants
   std::vector<Escape> escapes;
   std::vector<Process> own_mps_servers;
+  bool ledger_is_removed = false;
 
   std::uint32_t mps_failures_seen = 0;
-  std::vector<EventLoop::Callback> when_freed;
+  std::vector<Callback> when_freed;
 
  private:
-  struct ExitWatch {
-    Fd handle;
-    Watch watch;
-  };
-
-  void create_files();
-  void open_files();
-  void serve_pids();
-  void save() const;
+  void save();
   std::string record_path() const;
-  ledger::Terms terms() const;
-  void watch_exit(const Process& process);
   void measure_compute();
 
-  Slice slice_;
-  const bool may_have_own_mps_ = slice_.is_unshared() && slice_.mode == Mode::kIsolated;
-  const StateDirectory& state_;
-  EventLoop& loop_;
-  EventLoop::Callback on_exit_;
-  Fd ledger_;
-  Fd pid_listener_;
-  Watch pid_requests_;
-  std::optional<ExitWatch> exit_watch_;
-  bool leader_ended_ = false;
+  protocol::SliceRecord record_;
+  const Origin origin_;
+  const Context& context_;
+  const bool may_have_own_mps_ = slice().is_unshared() && slice().mode == Mode::kIsolated;
+  bool is_applied_ = false;
+  bool is_saved_ = was_adopted();
 
+  std::optional<ExitWatch> exit_watch_;  // on the leader, and after that on one that lingers
+  bool leader_ended_ = false;
+  bool is_closed_ = false;
+  bool seemed_vacant_ = false;
+
+  Fd ledger_;
   ledger::Usage usage_{.intact = true};
   std::vector<ledger::ProcessUsage> attached_;
   std::vector<Bytes> believable_;
-  Clock::time_point measured_at_;
+  Moment measured_at_;
   std::vector<std::uint64_t> busy_ns_then_;
 };
 

@@ -12,66 +12,99 @@ RunningSlice* oldest_under(const std::multimap<Key, RunningSlice*>& index, const
 }
 
 template <typename Key>
-void unlist(std::multimap<Key, RunningSlice*>& index, const Key& key, const RunningSlice& job) {
+void unlist(std::multimap<Key, RunningSlice*>& index, const Key& key, const RunningSlice& running) {
   auto entry = index.lower_bound(key);
-  while (entry->second != &job) ++entry;
+  while (entry->second != &running) ++entry;
   index.erase(entry);
 }
 
 }  // namespace
 
-RunningSlices::RunningSlices(const StateDirectory& state, EventLoop& loop,
-                             EventLoop::Callback on_exit)
-    : state_(state), loop_(loop), on_exit_(std::move(on_exit)) {
+void RunningSlices::adopt() {
+  const StateDirectory& state = context_.state;
   adopt_records<protocol::SliceRecord>(
-      state_.slice_records(), "slice",
-      [this](protocol::SliceRecord record) { adopt(std::move(record.slice)); });
+      state.slice_records(), "slice",
+      [this](protocol::SliceRecord record) { adopt(std::move(record)); });
   for (const bool any_user : {false, true}) {
-    for (const std::string& id : list_directory(state_.slices(any_user))) {
-      const std::string record = fmt::format("{}/{}.json", state_.slice_records(), id);
-      if (access(record.c_str(), F_OK) != 0) remove_tree(state_.slices(any_user) + "/" + id);
+    for (const std::string& id : list_directory(state.slices(any_user))) {
+      const std::string record = fmt::format("{}/{}.json", state.slice_records(), id);
+      if (!identity_of(record)) remove_tree(state.slices(any_user) + "/" + id);
     }
   }
 }
 
-void RunningSlices::adopt(Slice slice) {
-  if (slice.grants.empty() || slice.processes < 1) {
+void RunningSlices::adopt(protocol::SliceRecord record) {
+  if (record.slice.grants.empty() || record.slice.processes < 1) {
     throw Error(Code::kInvalid, "the record is incomplete");
   }
-  newest_id_ = std::max(newest_id_, slice.id);
-  log("{}: adopted", enter(std::move(slice), RunningSlice::Origin::kAdopted).slice().name);
+  newest_id_ = std::max(newest_id_, record.slice.id);
+  RunningSlice& running = enter(std::move(record), RunningSlice::Origin::kAdopted);
+  // The last agent may have died between changing the record and the limits.
+  const Failure failure = failure_of([&] { running.restore(); });
+  log("{}: adopted{}", running.slice().name, failure ? ", but " + failure->cause() : "");
 }
 
 RunningSlice& RunningSlices::add(Slice slice) {
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   slice.id = newest_id_ = std::max<SliceId>(newest_id_ + 1, now / 1us);
-  slice.directory = fmt::format("{}/{}", state_.slices(slice.any_user()), slice.id);
-  return enter(std::move(slice), RunningSlice::Origin::kNew);
+  slice.directory = fmt::format("{}/{}", context_.state.slices(slice.any_user()), slice.id);
+  context_.enforcer.complete(slice);
+  RunningSlice& running = enter({boot_id(), std::move(slice)}, RunningSlice::Origin::kNew);
+  try {
+    running.restore();
+  } catch (...) {
+    let_go(running);
+    all_.pop_back();
+    throw;
+  }
+  return running;
 }
 
-RunningSlice& RunningSlices::enter(Slice slice, RunningSlice::Origin origin) {
-  RunningSlice& job = jobs_.emplace_back(std::move(slice), origin, state_, loop_, on_exit_);
-  by_name_.emplace(job.slice().name, &job);
-  if (const auto& leader = job.slice().leader) by_leader_.emplace(*leader, &job);
-  return job;
+RunningSlice& RunningSlices::enter(protocol::SliceRecord record, RunningSlice::Origin origin) {
+  RunningSlice& running = all_.emplace_back(std::move(record), origin, context_);
+  by_name_.emplace(running.slice().name, &running);
+  if (const auto& leader = running.slice().leader) by_leader_.emplace(*leader, &running);
+  return running;
+}
+
+void RunningSlices::let_go(RunningSlice& running) {
+  log_failure(failure_of([&] { context_.enforcer.release(running); }));
+  running.remove_files();
+  unlist(by_name_, running.slice().name, running);
+  if (const auto& leader = running.slice().leader) unlist(by_leader_, *leader, running);
+}
+
+void RunningSlices::restore() {
+  Failure first;  // One slice's trouble must not leave the rest without their records.
+  for (RunningSlice& running : all_) {
+    Failure failure = failure_of([&] { running.restore(); });
+    if (!first) first = std::move(failure);
+  }
+  if (first) throw Error(*first);
+}
+
+// A slice that cannot be looked at just now stays, and the next round looks again.
+void RunningSlices::close_ended() {
+  for (RunningSlice& running : all_) failure_of([&] { running.try_to_close(); });
 }
 
 void RunningSlices::free_finished(const std::function<void(RunningSlice&)>& on_free) {
-  jobs_.remove_if([&](RunningSlice& job) {
-    if (!job.try_to_close()) return false;
-    on_free(job);
-    job.remove_files();
-    unlist(by_name_, job.slice().name, job);
-    if (const auto& leader = job.slice().leader) unlist(by_leader_, *leader, job);
-    for (EventLoop::Callback& callback : job.when_freed) loop_.post(std::move(callback));
+  all_.remove_if([&](RunningSlice& running) {
+    if (!running.is_finished()) {
+      failure_of([&] { running.watch_what_lingers(); });
+      return false;
+    }
+    let_go(running);
+    log_failure(failure_of([&] { on_free(running); }));
+    for (Callback& callback : running.when_freed) context_.loop.post(std::move(callback));
     return true;
   });
 }
 
 template <typename Predicate>
 RunningSlice* RunningSlices::first_where(Predicate matches) {
-  for (RunningSlice& job : jobs_) {
-    if (matches(job.slice())) return &job;
+  for (RunningSlice& running : all_) {
+    if (matches(running.slice())) return &running;
   }
   return nullptr;
 }
@@ -93,16 +126,14 @@ RunningSlice* RunningSlices::led_by(const Process& process) {
   return oldest_under(by_leader_, process);
 }
 
-RunningSlice* RunningSlices::in_directory(const std::string& directory) {
-  return first_where([&](const Slice& slice) { return slice.directory == directory; });
-}
-
 Holdings RunningSlices::holdings_of(uid_t uid) const {
   Holdings holdings;
-  for (const RunningSlice& job : jobs_) {
-    if (job.slice().uid != uid || job.slice().lease) continue;  // A scheduler has its own limits.
+  for (const RunningSlice& running : all_) {
+    if (running.slice().uid != uid || running.slice().is_a_schedulers())
+      continue;  // A scheduler has its own limits.
     ++holdings.slices;
-    for (std::size_t i = 0; i < job.occupancy.size(); ++i) holdings.memory += job.memory_held(i);
+    for (std::size_t i = 0; i < running.occupancy.size(); ++i)
+      holdings.memory += running.memory_held(i);
   }
   return holdings;
 }

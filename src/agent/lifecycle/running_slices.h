@@ -3,45 +3,48 @@
 #include <list>
 #include <map>
 
-#include "agent/admit/users.h"
 #include "agent/lifecycle/running_slice.h"
+#include "policy/user_limits.h"
 
 namespace gpuslice {
 
 // Every slice that is granted, oldest first.
 class RunningSlices {
  public:
-  // Adopts the slices of the last agent.
-  RunningSlices(const StateDirectory& state, EventLoop& loop, EventLoop::Callback on_exit);
+  explicit RunningSlices(RunningSlice::Context context) : context_(std::move(context)) {}
 
-  // Gives the slice its id and its directory.
+  // Takes over the slices of the last agent. It throws rather than overlook one.
+  void adopt();
+  // Gives the slice its id and its directory, and puts it in force. If it throws, nothing is left.
   RunningSlice& add(Slice slice);
-  // Frees the slices whose time has come, after showing each to `on_free`.
+  void restore();
+
+  // Before the GPUs are read: the reading then shows all that these jobs have left to drain.
+  void close_ended();
+  // After they are read. Each slice is shown to `on_free` first.
   void free_finished(const std::function<void(RunningSlice&)>& on_free);
 
   RunningSlice* find(SliceId id);
   RunningSlice* named(const std::string& name);
   RunningSlice* keyed(const std::string& key, bool lease);
   RunningSlice* led_by(const Process& process);
-  RunningSlice* in_directory(const std::string& directory);
   Holdings holdings_of(uid_t uid) const;
   SliceId newest_id() const { return newest_id_; }
 
-  bool empty() const { return jobs_.empty(); }
-  std::size_t size() const { return jobs_.size(); }
-  auto begin() { return jobs_.begin(); }
-  auto end() { return jobs_.end(); }
+  bool empty() const { return all_.empty(); }
+  std::size_t size() const { return all_.size(); }
+  auto begin() { return all_.begin(); }
+  auto end() { return all_.end(); }
 
  private:
-  void adopt(Slice slice);
-  RunningSlice& enter(Slice slice, RunningSlice::Origin origin);
+  void adopt(protocol::SliceRecord record);
+  RunningSlice& enter(protocol::SliceRecord record, RunningSlice::Origin origin);
+  void let_go(RunningSlice& running);
   template <typename Predicate>
   RunningSlice* first_where(Predicate matches);
 
-  const StateDirectory& state_;
-  EventLoop& loop_;
-  EventLoop::Callback on_exit_;
-  std::list<RunningSlice> jobs_;
+  const RunningSlice::Context context_;
+  std::list<RunningSlice> all_;
   // Every request is looked up in these. A slice never changes its name or its leader.
   std::multimap<std::string, RunningSlice*> by_name_;
   std::multimap<Process, RunningSlice*> by_leader_;

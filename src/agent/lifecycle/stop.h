@@ -1,15 +1,7 @@
 // Ending a job's processes without harming its neighbours. All of this blocks.
-//
-// Under MPS, a client that dies with work in flight can hang or corrupt the others. So no signal
-// that would kill a client is sent before MPS has been asked to end that client's work.
 #pragma once
 
-#include <optional>
-#include <string>
-#include <vector>
-
-#include "mps/daemon.h"
-#include "slices/slice.h"
+#include "agent/enforce/enforcer.h"
 
 namespace gpuslice {
 
@@ -17,7 +9,7 @@ struct StopOrder {
   Slice slice;
   std::vector<Process> known;  // from the kernel's word on the ledger, or from the survey
   bool whole_job = true;       // if not, only `known`
-  std::optional<mps::Daemon> daemon;
+  Drain drain;
   Milliseconds grace{};
 };
 

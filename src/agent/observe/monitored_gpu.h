@@ -1,34 +1,25 @@
-// A GPU that may stop answering, or report a fault, without taking the agent with it.
+// GPUs that may stop answering, or report a fault, without taking the agent with them.
 #pragma once
 
-#include <condition_variable>
-#include <future>
 #include <list>
-#include <mutex>
 
-#include "agent/event_loop.h"
-#include "nvidia/nvml.h"
+#include "agent/awaited.h"
+#include "agent/observe/device_source.h"
 #include "policy/gpu_state.h"
 
 namespace gpuslice {
 
 class MonitoredGpu {
  public:
-  struct Sample {
-    nvidia::Reading memory;
-    std::optional<int> utilization;
-    std::optional<std::map<pid_t, int>> utilization_by_process;
-  };
+  // `wake` is called when its health may have changed.
+  MonitoredGpu(Device device, Loop& loop, DeviceSource& source, Callback wake);
 
-  // It starts a thread that runs for good, and that its destructor would wait for.
-  explicit MonitoredGpu(nvidia::Gpu identity);
-
-  const nvidia::Gpu& identity() const { return identity_; }
+  const Device& device() const { return device_; }
 
   // Two steps, so that all GPUs are read at once. A read that is overdue is not waited for again.
-  void begin_read(bool with_utilization);
-  void finish_read(Deadline deadline);
-  const Sample& sample() const { return sample_; }  // the last that succeeded
+  void begin_read(bool with_utilization, Awaited& awaited);
+  void finish_read();
+  const DeviceSource::Sample& sample() const { return sample_; }  // the last that succeeded
 
   // Why the GPU takes no jobs; empty if it is healthy.
   std::string fault() const;
@@ -36,38 +27,49 @@ class MonitoredGpu {
 
   void note_xid(std::string description);
   // After an Xid has had time to pass, a new context shows whether the GPU works again.
-  void try_recovery(EventLoop& loop, const GpuState& gpu_state,
-                    const EventLoop::Callback& on_change);
+  void try_recovery(const GpuState& gpu_state);
 
  private:
-  [[noreturn]] void serve();
+  const Device device_;
+  Loop& loop_;
+  DeviceSource& source_;
+  Callback wake_;
 
-  const nvidia::Gpu identity_;
-  Sample sample_;
+  DeviceSource::Sample sample_;
   std::string read_failure_;
-  std::future<Sample> reading_;
-  bool overdue_ = false;
+  std::uint64_t rounds_ = 0;
+  bool is_reading_ = false;
+  std::optional<std::variant<DeviceSource::Sample, Error>> answer_;
 
   std::string xid_;
-  Deadline next_recovery_{0ms};
+  Moment next_recovery_;
   int xid_count_ = 0;
-
-  std::mutex mutex_;
-  std::condition_variable task_ready_;
-  std::packaged_task<Sample()> task_;
 };
 
-struct MonitoredGpus : std::list<MonitoredGpu> {
-  std::vector<int> missing;  // by index, since they did not tell their UUIDs
+// In the order of their indices.
+class MonitoredGpus {
+ public:
+  using OnFault = std::function<void(const GpuUuid&, const std::string& description)>;
+  MonitoredGpus(Loop& loop, DeviceSource& source, OnFault on_fault, Callback wake);
+
+  // Takes in the GPUs that have been found since. It is for the start of a round, so that every GPU
+  // of a round has been read.
+  void catch_up();
+
+  // Null if it is not among them, as when an adopted slice's GPU has been lost.
+  const MonitoredGpu* find(const GpuUuid& uuid) const;
+  std::vector<int> missing() const { return source_.missing(); }
+
+  std::size_t size() const { return gpus_.size(); }
+  auto begin() { return gpus_.begin(); }
+  auto end() { return gpus_.end(); }
+  auto begin() const { return gpus_.begin(); }
+  auto end() const { return gpus_.end(); }
+
+ private:
+  DeviceSource& source_;
+  std::list<MonitoredGpu> gpus_;
+  std::list<MonitoredGpu> newcomers_;
 };
-
-// They last as long as the process. Throws Error(kNoDriver), also if the driver hangs.
-MonitoredGpus& find_gpus();
-// Null if it is not among them, as when an adopted slice's GPU has been lost.
-const MonitoredGpu* find_gpu(const GpuUuid& uuid, const MonitoredGpus& gpus);
-
-// Calls back on the loop for each Xid error that is the GPU's fault and not a program's.
-void watch_for_xids(EventLoop& loop, MonitoredGpus& gpus,
-                    std::function<void(MonitoredGpu&, std::string)> on_xid);
 
 }  // namespace gpuslice

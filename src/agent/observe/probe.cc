@@ -19,11 +19,11 @@ void run_probe(const std::vector<GpuUuid>& gpus, const std::optional<std::string
   probe.environment.set("CUDA_VISIBLE_DEVICES", join(uuids, ","));
   probe.environment.set(mps::kPipeVariable, pipe_directory.value_or("/dev/null"));
 
-  const Milliseconds patience = kColdStart + 2s * gpus.size();
-  const Outcome outcome = run(probe, Deadline(patience));
+  const Milliseconds timeout = kColdStart + 2s * gpus.size();
+  const Outcome outcome = run(probe, Deadline(timeout));
   if (!outcome.status) {
     throw Error(Code::kTimeout,
-                fmt::format("a test client got no answer in {}", format_duration(patience)));
+                fmt::format("a test client got no answer in {}", format_duration(timeout)));
   }
   if (outcome.status != 0) {
     throw Error(Code::kGpuFault, fmt::format("a test client failed: {}", trim(outcome.err)));

@@ -1,12 +1,11 @@
 // Whose is the memory on each GPU? The survey sets NVML's figures against the ledgers.
 #pragma once
 
-#include <future>
 #include <map>
 
-#include "agent/enforce/mps/pool.h"
-#include "agent/lifecycle/running_slices.h"
+#include "agent/enforce/enforcer.h"
 #include "agent/observe/monitored_gpu.h"
+#include "agent/observe/unlisted.h"
 #include "policy/residue.h"
 #include "protocol/status.h"
 
@@ -15,14 +14,15 @@ namespace gpuslice {
 class Survey {
  public:
   // `on_exit` is called when a program outside gpuslice ends, and so may have made room.
-  Survey(EventLoop& loop, MonitoredGpus& gpus, RunningSlices& jobs, const MpsPool& mps,
-         EventLoop::Callback on_exit);
+  Survey(Loop& loop, Awaited& awaited, MonitoredGpus& gpus, RunningSlices& slices,
+         const Enforcer& enforcer, UserNames& names, Callback on_exit);
 
-  // Reads every GPU and ledger, and updates each job's occupancy and escapes.
-  void take(bool with_utilization = false);
+  // Reads every GPU and ledger, and updates each slice's occupancy and escapes. No slice may be
+  // added or freed until `done`. After a failure, the figures are not to be acted on.
+  void take(bool with_utilization, Completion done);
   void expect_release(const GpuUuid& gpu);
 
-  // The last survey's figures, with the jobs and MPS daemons as they are now.
+  // The last survey's figures, with the slices and enforcers as they are now.
   std::vector<GpuState> gpu_states() const;
   const std::vector<ProgramStatus>& unmanaged(const GpuUuid& gpu) const {
     return findings_.at(gpu).unmanaged;
@@ -30,24 +30,6 @@ class Survey {
   bool is_settled() const;
 
  private:
-  struct Particulars {
-    Environment environment;
-    std::optional<uid_t> uid;
-    std::vector<std::string> command;
-  };
-
-  // A live process on a GPU that no ledger lists.
-  struct UnlistedProcess {
-    Process process;
-    Clock::time_point first_seen;
-    std::future<Particulars> reading;
-    Fd handle;
-    Watch exit;
-    uid_t uid = 0;
-    std::string command;  // empty until the reading has succeeded
-    std::optional<SliceId> job;
-  };
-
   // What NVML lists on a GPU, less what has been put down to somebody.
   using Unclaimed = std::map<pid_t, nvidia::GpuProcess>;
 
@@ -59,30 +41,39 @@ class Survey {
     int nameless_count = 0;
     Bytes managed = 0;    // charged beyond NVML's figures, and so perhaps on the GPU
     Bytes uncharged = 0;  // what those with no figure may hold without knowing it
+    Bytes fresh = 0;      // the part of the last three that is too new to be surely on the GPU
   };
 
   struct Findings {
+    UnlistedProcesses unlisted;
     Residue residue;
     Bytes unmanaged_memory = 0;
     std::vector<ProgramStatus> unmanaged;
     std::optional<Bytes> mps_memory;
     bool foreign_mps = false;
-    std::map<pid_t, Clock::time_point> listed_since;
-    std::map<pid_t, UnlistedProcess> unlisted;
+    std::map<pid_t, Moment> listed_since;
+
+    // From the first half of a survey, for the second.
+    Unclaimed unclaimed;
+    Credit credit;
+    Footprint footprint;
+    std::optional<Bytes> server;  // NVML's figure for it
   };
 
-  static std::future<Particulars> read_particulars(const Process& process);
+  void match_ledgers();
+  void match_ledgers_on(const MonitoredGpu& gpu);
   Credit credit_ledgers(const GpuUuid& gpu, Unclaimed& unclaimed);
-  bool runs_mps_server(const MonitoredGpu& gpu) const;
-  void account_for(const MonitoredGpu& gpu);
-  UnlistedProcess* identify(pid_t pid, Findings& findings, bool may_add);
-  RunningSlice* job_of(const UnlistedProcess& unlisted, const Environment& environment);
+  void account_for_the_rest();
+  void account_for_the_rest_on(const MonitoredGpu& gpu);
+  void put_down_to_its_owner(const UnlistedProcess& unlisted, const GpuUuid& gpu, Bytes memory);
 
-  EventLoop& loop_;
+  Loop& loop_;
+  Awaited& awaited_;
   MonitoredGpus& gpus_;
-  RunningSlices& jobs_;
-  const MpsPool& mps_;
-  EventLoop::Callback on_exit_;
+  RunningSlices& slices_;
+  const Enforcer& enforcer_;
+  UserNames& names_;
+  Callback on_exit_;
   std::map<GpuUuid, Findings> findings_;
 };
 

@@ -1,16 +1,15 @@
 // The agent's answer to each call.
 #include "agent/agent.h"
-#include "agent/lifecycle/resize.h"
-#include "agent/lifecycle/stop.h"
 #include "agent/serve/report.h"
 #include "base/files.h"
-#include "base/log.h"
 #include "base/text.h"
 #include "protocol/json.h"
 
 namespace gpuslice {
 
-using namespace protocol;
+using protocol::Acquire, protocol::AskConfiguration, protocol::Call, protocol::Done,
+    protocol::Granted, protocol::Lookup, protocol::Query, protocol::Relabel, protocol::Release,
+    protocol::Reply, protocol::Resize, protocol::Retire, protocol::Stop;
 
 namespace {
 
@@ -24,27 +23,27 @@ void require_administrator(const Caller& caller, const char* action) {
   }
 }
 
-void require_owner(const Caller& caller, const Slice& slice) {
+void require_owner(const Caller& caller, const Slice& slice, const UserNames& names) {
   if (is_administrator(caller) || caller.peer().uid == slice.uid) return;
   throw Error(Code::kDenied,
-              fmt::format("the slice '{}' belongs to {}", slice.name, user_name(slice.uid)),
+              fmt::format("the slice '{}' belongs to {}", slice.name, names.of(slice.uid)),
               "only its owner or root may use it");
 }
 
-RunningSlice& leased_job(RunningSlices& jobs, const std::string& key) {
-  RunningSlice* job = jobs.keyed(key, true);
-  if (job == nullptr) {
+RunningSlice& lease_for(RunningSlices& slices, const std::string& key) {
+  RunningSlice* running = slices.keyed(key, true);
+  if (running == nullptr) {
     throw Error(Code::kNotFound, fmt::format("there is no slice for {}", printable(key)));
   }
-  return *job;
+  return *running;
 }
 
 // What the scheduler wrote counts, and of what the caller sent only the key.
 std::optional<Request> standing_lease(const StateDirectory& state, const Request& asked) {
   if (!asked.lease || asked.key.find('/') != std::string::npos) return std::nullopt;
-  const auto text = read_file(state.standing_lease(asked.key), kMaxCallSize);
+  const auto text = read_file(state.standing_lease(asked.key), protocol::kMaxCallSize);
   if (!text) return std::nullopt;
-  const Call call = decode<Call>(*text);
+  const Call call = protocol::decode<Call>(*text);
   const auto* acquire = std::get_if<Acquire>(&call);
   return acquire != nullptr ? std::optional(acquire->request) : std::nullopt;
 }
@@ -52,54 +51,43 @@ std::optional<Request> standing_lease(const StateDirectory& state, const Request
 }  // namespace
 
 void Agent::dispatch(const CallerPtr& caller, const Call& call) {
-  const auto answer = [this, caller, call] {
-    std::visit([&](const auto& message) { serve(caller, message); }, call);
+  const auto answer = [this, caller, call](const Failure& round_failure) {
+    if (!caller->is_connected()) return;
+    // A stop is better made on old figures than not at all, and readiness tells of the failure.
+    const auto* query = std::get_if<Query>(&call);
+    const Failure failure = query != nullptr && round_failure ? round_failure : failure_of([&] {
+      std::visit([&](const auto& message) { serve(caller, message); }, call);
+    });
+    if (failure) caller->fail(*failure);
   };
   const auto* query = std::get_if<Query>(&call);
-  wants_utilization_ = wants_utilization_ || (query != nullptr && !query->name);
-  const bool needs_figures = query != nullptr || std::holds_alternative<Stop>(call) ||
-                             std::holds_alternative<AskConfiguration>(call);
-  needs_figures ? after_survey(caller, answer) : answer();
+  if (query == nullptr && !std::holds_alternative<Stop>(call) &&
+      !std::holds_alternative<AskConfiguration>(call)) {
+    return answer(std::nullopt);
+  }
+  // All who ask at once share one survey, which can take seconds while the driver is busy.
+  next_.wants_utilization = next_.wants_utilization || (query != nullptr && !query->name);
+  next_.questions.emplace_back(answer);
+  ask_for_round();
 }
 
-// All who ask at once share one survey, which can take seconds while the driver is busy.
-void Agent::after_survey(const CallerPtr& caller, EventLoop::Callback answer) {
-  awaiting_survey_.emplace_back([caller, answer = std::move(answer)] {
-    try {
-      if (caller->is_connected()) answer();
-    } catch (const Error& error) {
-      caller->fail(error);
-    }
-  });
-  look_soon();
-}
-
-RunningSlice& Agent::owned_job(const Caller& caller, const std::string& name) {
-  RunningSlice* job = jobs_.named(printable(name));
-  if (job == nullptr) {
+RunningSlice& Agent::owned_slice(const Caller& caller, const std::string& name) {
+  RunningSlice* running = slices_.named(printable(name));
+  if (running == nullptr) {
     throw Error(Code::kNotFound, fmt::format("no running slice is named '{}'", printable(name)),
                 "see 'gpuslice ls'");
   }
-  require_owner(caller, job->slice());
-  return *job;
-}
-
-// A timer that keeps itself until it has fired.
-void Agent::later(Milliseconds delay, EventLoop::Callback callback) {
-  const auto timer = std::make_shared<Watch>();
-  *timer = loop_.after(delay, [timer, callback = std::move(callback)] {
-    timer->reset();
-    callback();
-  });
+  require_owner(caller, running->slice(), names_);
+  return *running;
 }
 
 void Agent::reply_when_freed(const CallerPtr& caller, SliceId id, const Reply& freed,
                              const Reply& kept) {
-  constexpr Milliseconds kPatience = 3s;
-  RunningSlice* job = jobs_.find(id);
-  if (job == nullptr) return caller->reply(freed);
-  job->when_freed.emplace_back([caller, freed] { caller->reply(freed); });
-  later(kPatience, [caller, kept] { caller->reply(kept); });
+  constexpr Milliseconds kTimeout = 3s;
+  RunningSlice* running = slices_.find(id);
+  if (running == nullptr) return caller->reply(freed);
+  const Watch timer = loop_.after(kTimeout, [caller, kept] { caller->reply(kept); });
+  running->when_freed.emplace_back([caller, freed, timer] { caller->reply(freed); });
   wake();
 }
 
@@ -110,25 +98,25 @@ void Agent::serve(const CallerPtr& caller, const Acquire& call) {
 }
 
 void Agent::serve(const CallerPtr& caller, const Lookup& call) {
-  const Slice& slice = leased_job(jobs_, call.key).slice();
-  require_owner(*caller, slice);
+  const Slice& slice = lease_for(slices_, call.key).slice();
+  require_owner(*caller, slice, names_);
   caller->reply(Granted{slice});
 }
 
 void Agent::serve(const CallerPtr& caller, const Release& call) {
   require_administrator(*caller, "release a lease");
   admission_.withdraw_lease(call.key);
-  RunningSlice* job = jobs_.keyed(call.key, true);
-  if (job == nullptr) return caller->reply(Done{});
-  job->amend([](Slice& slice) { slice.released = true; });
-  reply_when_freed(
-      caller, job->slice().id, Done{},
-      Done{{fmt::format("{} is kept until its last process leaves the GPU", job->slice().name)}});
+  RunningSlice* running = slices_.keyed(call.key, true);
+  if (running == nullptr) return caller->reply(Done{});
+  running->note_release();
+  reply_when_freed(caller, running->slice().id, Done{},
+                   Done{{fmt::format("{} is kept until its last process leaves the GPU",
+                                     running->slice().name)}});
 }
 
 void Agent::serve(const CallerPtr& caller, const Relabel& call) {
   require_administrator(*caller, "label a slice");
-  leased_job(jobs_, call.key).amend([&](Slice& slice) { slice.labels = call.labels; });
+  lease_for(slices_, call.key).amend([&](Slice& slice) { slice.labels = call.labels; });
   caller->reply(Done{});
 }
 
@@ -138,39 +126,21 @@ void Agent::serve(const CallerPtr& caller, const Stop& call) {
     wake();
     return caller->reply(Done{});
   }
-  RunningSlice& job = owned_job(*caller, call.name);
-  const Slice& slice = job.slice();
-  stoppers_[slice.id].push_back(caller);
-  if (stoppers_[slice.id].size() > 1) return;
-  log("{}: stopping, for {}", slice.name, user_name(caller->peer().uid));
-  const Milliseconds grace = config_.governing().stop_grace;
-  const StopOrder order{slice, job.known_processes(), true, mps_.lend_for_stop(slice, grace + 5s),
-                        grace};
-  const auto had_to_kill = std::make_shared<bool>(false);
-  loop_.in_background([order, had_to_kill] { *had_to_kill = stop_processes(order); },
-                      [this, order, had_to_kill](const std::optional<Error>& failure) {
-                        const std::vector<CallerPtr> callers =
-                            std::move(stoppers_.extract(order.slice.id).mapped());
-                        for (const CallerPtr& waiting : callers) {
-                          failure ? waiting->fail(*failure)
-                                  : reply_to_stop(waiting, order, *had_to_kill);
-                        }
-                      });
+  RunningSlice& running = owned_slice(*caller, call.name);
+  log("{}: stopping, for {}", running.slice().name, names_.of(caller->peer().uid));
+  stopper_.stop(running, [this, caller, slice = running.slice()](
+                             const Failure& failure, const std::vector<std::string>& notes) {
+    failure ? caller->fail(*failure) : reply_to_stop(caller, slice, {notes});
+  });
 }
 
-void Agent::reply_to_stop(const CallerPtr& caller, const StopOrder& order, bool had_to_kill) {
-  const Slice& slice = order.slice;
-  Done done;
-  if (had_to_kill) {
-    done.notes.push_back(fmt::format("{} did not end within {} of SIGTERM, and was killed",
-                                     slice.name, format_duration(order.grace)));
-  }
-  if (slice.lease) {
+void Agent::reply_to_stop(const CallerPtr& caller, const Slice& slice, Done done) {
+  if (!slice.ends_with_its_command()) {
     done.notes.emplace_back(
         "its processes have ended; the slice stays until its scheduler releases it");
     return caller->reply(done);
   }
-  const Failure kept{
+  const protocol::Failure kept{
       Code::kDenied,
       fmt::format("{} has a process on the GPU that is not its owner's to signal", slice.name),
       "see 'gpuslice ls --json' for its PID"};
@@ -178,42 +148,17 @@ void Agent::reply_to_stop(const CallerPtr& caller, const StopOrder& order, bool 
 }
 
 void Agent::serve(const CallerPtr& caller, const Resize& call) {
-  resizes_.push_back({caller, call});
-  wake();
-}
-
-// A change outdates the rooms, so a round makes at most one.
-void Agent::resize_next(std::span<const GpuState> gpu_states) {
-  bool changed = false;
-  std::erase_if(resizes_, [&](const PendingResize& pending) {
-    if (!pending.caller->is_connected()) return true;
-    if (changed) return false;
-    try {
-      changed = try_resize(pending, gpu_states);
-      return changed;
-    } catch (const Error& error) {
-      pending.caller->fail(error);
-      return true;
-    }
-  });
-  if (changed) return wake();
-  if (!resizes_.empty()) resize_timer_ = loop_.after(10ms, [this] { wake(); });
-}
-
-bool Agent::try_resize(const PendingResize& pending, std::span<const GpuState> gpu_states) {
-  const auto& [caller, call, patience] = pending;
-  RunningSlice& job = owned_job(*caller, call.name);
-  if (job.slice().lease) {
+  const Slice& slice = owned_slice(*caller, call.name).slice();
+  if (slice.is_a_schedulers()) {
     require_administrator(*caller, "resize a slice that a scheduler has granted");
   }
-  if (auto notes = resize(job, call, gpu_states, config_.governing(), jobs_)) {
-    log("{}: {}", job.slice().name, join(*notes, "; "));
-    caller->reply(Done{std::move(*notes)});
-    return true;
-  }
-  if (!patience.passed()) return false;
-  throw Error(Code::kNoCapacity,
-              "the driver has yet to free the memory of a process that has ended", "try again");
+  resizer_.submit({.slice = slice.id,
+                   .change = {call.memory, call.compute},
+                   .is_wanted = [caller] { return caller->is_connected(); },
+                   .done =
+                       [caller](const Failure& failure, const std::vector<std::string>& notes) {
+                         failure ? caller->fail(*failure) : caller->reply(Done{notes});
+                       }});
 }
 
 void Agent::serve(const CallerPtr& caller, const Query& call) {
@@ -221,24 +166,29 @@ void Agent::serve(const CallerPtr& caller, const Query& call) {
       call.name ? std::optional(printable(*call.name)) : std::nullopt;
   Status status;
   const std::vector<GpuState> gpu_states = name ? std::vector<GpuState>() : survey_.gpu_states();
-  for (const RunningSlice& job : jobs_) {
-    if (name && job.slice().name != name) continue;
-    status.slices.push_back(report_slice(job, gpus_, gpu_states));
-    if (stoppers_.contains(job.slice().id)) status.slices.back().state = "stopping";
+  for (const RunningSlice& running : slices_) {
+    if (name && running.slice().name != name) continue;
+    status.slices.push_back(report_slice(running, gpus_, names_, gpu_states));
   }
   for (const SliceStatus& slice : history_.slices()) {
     if (call.ended_too && (!name || slice.name == name)) status.slices.push_back(slice);
   }
   if (!name) {
-    status.gpus = report_gpus(gpus_, survey_, mps_, jobs_);
-    status.missing_gpus = gpus_.missing;
+    status.gpus = report_gpus(gpus_, survey_, enforcers_, slices_);
+    status.missing_gpus = gpus_.missing();
     admission_.report(status);
   }
   caller->reply(std::move(status));
 }
 
 void Agent::serve(const CallerPtr& caller, const AskConfiguration&) {
-  std::vector<std::string> pending = mps_.unapplied(survey_.gpu_states());
+  const Failure obstacle = round_failure_ ? round_failure_ : failure_of([this] {
+    restore_files();
+    files_.prove_writable();
+  });
+  std::vector<std::string> pending =
+      obstacle ? std::vector{"the agent cannot grant: " + obstacle->cause()}
+               : enforcers_.unapplied(survey_.gpu_states());
   if (pending.empty() && !config_.is_applied()) {
     pending.emplace_back("the agent is applying its configuration");
   }
@@ -254,7 +204,7 @@ void Agent::serve(const CallerPtr& caller, const Retire&) {
                 "stop that one first");
   }
   caller->reply(Done{});
-  shut_down();
+  shut_down(Exit::kForGood);
 }
 
 }  // namespace gpuslice

@@ -7,8 +7,8 @@ namespace gpuslice {
 namespace {
 
 int index_of(const GpuUuid& uuid, const MonitoredGpus& gpus) {
-  const MonitoredGpu* gpu = find_gpu(uuid, gpus);
-  return gpu != nullptr ? gpu->identity().index : -1;
+  const MonitoredGpu* gpu = gpus.find(uuid);
+  return gpu != nullptr ? gpu->device().index : -1;
 }
 
 // The PID that NVML gives the agent for a process. Where the list lacks the memory that the process
@@ -24,17 +24,17 @@ std::optional<pid_t> listed_pid(const ledger::ProcessUsage& process, std::size_t
 }
 
 // The pacer's figure, or else NVML's if it can tell the job's processes from the rest.
-std::optional<Percent> compute_used(const RunningSlice& job, std::size_t position,
+std::optional<Percent> compute_used(const RunningSlice& running, std::size_t position,
                                     const MonitoredGpus& gpus) {
-  if (const auto paced = job.occupancy[position].compute_used) return Percent{*paced};
-  const MonitoredGpu* gpu = find_gpu(job.slice().grants[position].gpu, gpus);
-  if (gpu == nullptr || job.slice().mode == Mode::kOverlap || job.attached().empty()) {
+  if (const auto paced = running.occupancy[position].compute_used) return Percent{*paced};
+  const MonitoredGpu* gpu = gpus.find(running.slice().grants[position].gpu);
+  if (gpu == nullptr || running.slice().mode == Mode::kOverlap || running.attached().empty()) {
     return std::nullopt;
   }
   const auto& by_process = gpu->sample().utilization_by_process;
   if (!by_process) return std::nullopt;
   int percent = 0;
-  for (const ledger::ProcessUsage& process : job.attached()) {
+  for (const ledger::ProcessUsage& process : running.attached()) {
     if ((process.context_mask >> position & 1) == 0) continue;
     const std::optional<pid_t> pid = listed_pid(process, position, gpu->sample().memory);
     if (!pid) return std::nullopt;
@@ -52,14 +52,16 @@ auto has_context_on(std::size_t position) {
 
 // Under MPS each process keeps the part that it started with, whatever has been set since and
 // however many the job declared.
-Percent compute_in_force(const RunningSlice& job, std::size_t position, const GpuState& gpu_state) {
-  const Slice& slice = job.slice();
+Percent compute_in_force(const RunningSlice& running, std::size_t position,
+                         const GpuState& gpu_state) {
+  const Slice& slice = running.slice();
   const Compute granted = slice.grants[position].compute;
   if (slice.mode == Mode::kIsolated) return {time_in_force(granted, gpu_state)};
-  if (slice.lease) return {granted};  // A scheduler's tasks are given their percentages one by one.
+  if (slice.is_a_schedulers())
+    return {granted};  // A scheduler's tasks are given their percentages one by one.
   Compute sum = 0;
   int count = 0;
-  for (const ledger::ProcessUsage& process : job.attached()) {
+  for (const ledger::ProcessUsage& process : running.attached()) {
     if (!has_context_on(position)(process)) continue;
     sum += std::ranges::count(slice.earlier_processes, process.pid) != 0 ? slice.earlier_compute
                                                                          : granted;
@@ -73,32 +75,33 @@ std::optional<std::string> unless_empty(const std::string& text) {
   return text.empty() ? std::nullopt : std::optional(text);
 }
 
-std::vector<pid_t> pids_of(const RunningSlice& job) {
+std::vector<pid_t> pids_of(const RunningSlice& running) {
   std::vector<pid_t> pids;
   const auto add = [&](pid_t pid) {
     if (pid > 0 && std::find(pids.begin(), pids.end(), pid) == pids.end()) pids.push_back(pid);
   };
-  if (const Slice& slice = job.slice(); slice.leader && !slice.lease && !job.has_ended()) {
+  if (const Slice& slice = running.slice();
+      slice.leader && slice.ends_with_its_command() && !running.has_ended()) {
     add(slice.leader->pid);
   }
-  for (const ledger::ProcessUsage& process : job.attached()) add(process.pid);
-  for (const Escape& escape : job.escapes) add(escape.process.pid);
+  for (const ledger::ProcessUsage& process : running.attached()) add(process.pid);
+  for (const Escape& escape : running.escapes) add(escape.process.pid);
   return pids;
 }
 
-void warn_about_grant(const RunningSlice& job, std::size_t position, int index,
+void warn_about_grant(const RunningSlice& running, std::size_t position, int index,
                       std::vector<std::string>& warnings) {
   constexpr Bytes kTolerance = 64 * kMiB;
-  const Slice& slice = job.slice();
+  const Slice& slice = running.slice();
   const Grant& grant = slice.grants[position];
-  if (const Bytes held = job.holding(position);
+  if (const Bytes held = running.holding(position);
       !slice.is_unshared() && held > grant.memory + kTolerance) {
     warnings.push_back(fmt::format("it holds {} on GPU {}, which is over its limit of {}",
                                    format_size(held), index, format_size(grant.memory)));
   }
-  const auto contexts = std::ranges::count_if(job.attached(), has_context_on(position));
+  const auto contexts = std::ranges::count_if(running.attached(), has_context_on(position));
   // A scheduler's tasks are given their percentages one by one.
-  if (slice.thread_percentage() != 0 && !slice.lease && contexts > slice.processes) {
+  if (slice.thread_percentage() != 0 && !slice.is_a_schedulers() && contexts > slice.processes) {
     warnings.push_back(
         fmt::format("it has {} processes on GPU {} but declared {}, and MPS gives each {}% of the "
                     "SMs; use --processes",
@@ -106,24 +109,29 @@ void warn_about_grant(const RunningSlice& job, std::size_t position, int index,
   }
 }
 
-std::vector<std::string> warnings_about(const RunningSlice& job, const MonitoredGpus& gpus) {
-  const Slice& slice = job.slice();
+std::vector<std::string> warnings_about(const RunningSlice& running, const MonitoredGpus& gpus) {
+  const Slice& slice = running.slice();
   std::vector<std::string> warnings;
   if (!slice.incident.empty()) warnings.push_back(slice.incident);
   for (const Grant& grant : slice.grants) {
-    if (find_gpu(grant.gpu, gpus) != nullptr) continue;
+    if (gpus.find(grant.gpu) != nullptr) continue;
     warnings.push_back(fmt::format("its {} is no longer there", grant.gpu.text));
   }
   if (!slice.enforced()) return warnings;
-  if (!job.usage().intact) {
+  if (!running.usage().intact) {
     warnings.emplace_back("its ledger is damaged, so it cannot use CUDA; restart it");
   }
-  if (const ledger::Usage& usage = job.usage(); usage.mps_failures > 0) {
+  if (running.ledger_is_removed) {
+    warnings.emplace_back(
+        "its ledger was removed, so its new processes cannot use CUDA until those that do have "
+        "ended");
+  }
+  if (const ledger::Usage& usage = running.usage(); usage.mps_failures > 0) {
     warnings.push_back(fmt::format(
         "a process was refused CUDA because it could not attach to MPS{}",
         usage.last_mps_failure != 0 ? fmt::format(" (error {})", usage.last_mps_failure) : ""));
   }
-  for (const Escape& escape : job.escapes) {
+  for (const Escape& escape : running.escapes) {
     if (!escape.confirmed) continue;
     warnings.push_back(
         fmt::format("process {} has escaped: it holds {} on GPU {} without the quota library",
@@ -131,7 +139,7 @@ std::vector<std::string> warnings_about(const RunningSlice& job, const Monitored
                     index_of(escape.gpu, gpus)));
   }
   for (std::size_t i = 0; i < slice.grants.size(); ++i) {
-    warn_about_grant(job, i, index_of(slice.grants[i].gpu, gpus), warnings);
+    warn_about_grant(running, i, index_of(slice.grants[i].gpu, gpus), warnings);
   }
   return warnings;
 }
@@ -142,69 +150,69 @@ Timestamp timestamp_now() {
   return static_cast<double>(std::chrono::system_clock::now().time_since_epoch() / 1ms) / 1e3;
 }
 
-SliceStatus report_slice(const RunningSlice& job, const MonitoredGpus& gpus,
-                         std::span<const GpuState> gpu_states) {
-  const Slice& slice = job.slice();
+SliceStatus report_slice(const RunningSlice& running, const MonitoredGpus& gpus,
+                         const UserNames& names, std::span<const GpuState> gpu_states) {
+  const Slice& slice = running.slice();
   SliceStatus status{
       .name = slice.name,
-      .user = user_name(slice.uid),
-      .state = job.has_ended() ? "ending" : "running",
+      .user = names.of(slice.uid),
+      .state = running.state(),
       .mode = slice.mode,
       .mode_reason = slice.mode_reason,
       .burst = slice.burst,
       .processes = slice.processes,
-      .pids = pids_of(job),
+      .pids = pids_of(running),
       .command = slice.command,
       .started = static_cast<double>(std::chrono::microseconds(slice.id) / 1ms) / 1e3,
       .lease = slice.lease ? std::optional(slice.key) : std::nullopt,
       .fingerprint = unless_empty(slice.fingerprint),
       .labels = slice.labels,
-      .warnings = warnings_about(job, gpus)};
+      .warnings = warnings_about(running, gpus)};
   for (std::size_t i = 0; i < slice.grants.size(); ++i) {
     const Grant& grant = slice.grants[i];
-    const Occupancy& found = job.occupancy[i];
+    const Occupancy& found = running.occupancy[i];
     GrantStatus& gpu = status.gpus.emplace_back(
         GrantStatus{grant.gpu, index_of(grant.gpu, gpus), grant.memory,
-                    job.usage().intact ? found.used : found.held, found.peak,
+                    running.usage().intact ? found.used : found.held, found.peak,
                     static_cast<std::int64_t>(
-                        std::min<std::uint64_t>(job.usage().gpus[i].refusals, INT64_MAX))});
+                        std::min<std::uint64_t>(running.usage().gpus[i].refusals, INT64_MAX))});
     if (grant.compute != 0 && slice.enforced()) gpu.compute_limit = Percent{grant.compute};
-    gpu.compute_used = compute_used(job, i, gpus);
+    gpu.compute_used = compute_used(running, i, gpus);
     const auto gpu_state = std::ranges::find(gpu_states, grant.gpu, &GpuState::gpu);
     if (gpu.compute_limit && gpu_state != gpu_states.end())
-      gpu.compute_in_force = compute_in_force(job, i, *gpu_state);
+      gpu.compute_in_force = compute_in_force(running, i, *gpu_state);
     if (slice.mode == Mode::kIsolated && gpu.other_compute_in_force()) {
       status.warnings.push_back(
           fmt::format("beside the MPS server on GPU {} it can count on only {} of the time",
                       gpu.index, format_compute(gpu.compute_in_force->compute)));
     }
-    gpu.held_seconds = static_cast<double>(job.usage().gpus[i].held_ns / 1'000'000) / 1e3;
+    gpu.held_seconds = static_cast<double>(running.usage().gpus[i].held_ns / 1'000'000) / 1e3;
   }
   return status;
 }
 
 std::vector<GpuStatus> report_gpus(const MonitoredGpus& gpus, const Survey& survey,
-                                   const MpsPool& mps, RunningSlices& jobs) {
+                                   const Enforcer& enforcer, RunningSlices& slices) {
   const std::vector<GpuState> gpu_states = survey.gpu_states();
   std::vector<GpuStatus> statuses;
   for (const MonitoredGpu& gpu : gpus) {
-    const GpuState& gpu_state = state_of(gpu.identity().uuid, gpu_states);
+    const GpuState& gpu_state = state_of(gpu.device().uuid, gpu_states);
     GpuStatus& status =
         statuses.emplace_back(GpuStatus{.uuid = gpu_state.gpu,
                                         .index = gpu_state.index,
-                                        .minor = gpu.identity().minor,
-                                        .name = gpu.identity().name,
+                                        .minor = gpu.device().minor,
+                                        .name = gpu.device().name,
                                         .memory_total = gpu_state.total,
                                         .memory_usable = usable_memory(gpu_state),
                                         .memory_unmanaged = gpu_state.unmanaged,
                                         .compute_granted = {gpu_state.sum(&Tenant::compute)},
                                         .healthy = gpu_state.fault.empty(),
                                         .problem = unless_empty(gpu_state.fault),
-                                        .mps = mps.status(gpu_state),
                                         .unmanaged = survey.unmanaged(gpu_state.gpu)});
-    for (const RunningSlice& job : jobs) {
-      if (const auto position = job.position_of(gpu_state.gpu)) {
-        status.memory_granted += job.slice().grants[*position].memory;
+    enforcer.report(gpu_state, status);
+    for (const RunningSlice& running : slices) {
+      if (const auto position = running.position_of(gpu_state.gpu)) {
+        status.memory_granted += running.slice().grants[*position].memory;
       }
     }
     if (status.healthy && !gpu_state.taken_whole()) {

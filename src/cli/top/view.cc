@@ -182,13 +182,14 @@ class Picture {
     for (const GpuStatus& gpu : status_.gpus) {
       const auto place = [&](char key) { return fmt::format("{} {}", gpu.index, key); };
       for (const auto& [slice, grant, key, colour] : parts_on(gpu, status_)) {
-        rows.push_back(
-            {{place(key), slice->name, slice->user, memory_of(*grant),
-              compute_granted(*slice, *grant), whole_percent(grant->compute_used),
-              grant->was_held() ? format_duration(grant->held()) : "-",
-              std::string(name_of(slice->mode)),
-              slice->state == "running" ? age(slice->started) : slice->state, slice->command},
-             colour});
+        rows.push_back({{place(key), slice->name, slice->user, memory_of(*grant),
+                         compute_granted(*slice, *grant), whole_percent(grant->compute_used),
+                         grant->was_held() ? format_duration(grant->held()) : "-",
+                         std::string(name_of(slice->mode)),
+                         slice->state == SliceState::kRunning ? age(slice->started)
+                                                              : std::string(name_of(slice->state)),
+                         slice->command},
+                        colour});
       }
       for (const ProgramStatus& program : gpu.unmanaged) {
         rows.push_back({{place(kOutsiderKey), fmt::format("PID {}", program.pid),

@@ -51,7 +51,7 @@ class Plugin final : public Allocator {
     advertise(locked([&] { return take_inventory(catalogue_, registry_.held(), others); }));
 
     for (const SliceStatus& slice : slices) {
-      if (!is_ours(slice) || slice.state == "ending") continue;
+      if (!is_ours(slice) || slice.state == SliceState::kEnding) continue;
       const std::string key = slice.lease.value_or("");
       if (locked([&] { return registry_.has_lease(key); })) continue;
       attempt("releasing a slice", [&] { release_unless_in_use(key); });

@@ -1,8 +1,10 @@
-// What the pool does. What it says about itself is in mps_pool_view.cc.
+// What the pool does. What it says about itself is in pool_view.cc.
 #include "agent/enforce/mps/pool.h"
 
+#include "agent/enforce/mps/drain.h"
 #include "agent/lifecycle/records.h"
 #include "agent/observe/probe.h"
+#include "agent/state_files.h"
 #include "base/files.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -32,44 +34,41 @@ std::string label(const ManagedDaemon& managed) {
 }
 
 // The agent may have run out of processes or descriptors, which no restart would mend.
-bool is_daemons_fault(const std::optional<Error>& failure) {
+bool is_daemons_fault(const Failure& failure) {
   return failure && failure->code() != Code::kSystem;
 }
 
 // A server is out of FAULT as soon as its clients have gone, which may be before any check. They
 // are not told that the fault may have been a neighbour's.
-void note_gpu_fault(const ManagedDaemon& managed, RunningSlice& job) {
-  if (job.occupancy.front().peak == 0) return;
+void note_gpu_fault(const ManagedDaemon& managed, RunningSlice& running) {
+  if (running.occupancy.front().peak == 0) return;
   const std::string told = managed.with_log("a GPU fault in one client reached all of them");
-  job.note_incident("under MPS, " + told);
-  log("{}: {}; affected job: {}", label(managed), told, job.slice().name);
+  running.note_incident("under MPS, " + told);
+  log("{}: {}; affected job: {}", label(managed), told, running.slice().name);
 }
 
 }  // namespace
 
-std::vector<GpuUuid> sorted_gpus(const std::vector<Grant>& grants) {
-  std::vector<GpuUuid> gpus;
-  gpus.reserve(grants.size());
-  for (const Grant& grant : grants) gpus.push_back(grant.gpu);
-  std::sort(gpus.begin(), gpus.end());
-  return gpus;
+MpsPool::MpsPool(const Node& node, DaemonSteps steps)
+    : state_(node.options.state),
+      loop_(node.loop),
+      gpus_(node.gpus),
+      slices_(node.slices),
+      wake_(node.wake),
+      steps_(std::move(steps)) {
+  adopt();
 }
 
-MpsPool::MpsPool(const StateDirectory& state, EventLoop& loop, const MonitoredGpus& gpus,
-                 RunningSlices& jobs, EventLoop::Callback on_change)
-    : state_(state),
-      loop_(loop),
-      gpus_(gpus),
-      jobs_(jobs),
-      on_change_(std::move(on_change)),
-      client_limit_(nvidia::cuda_version() >= 13010 ? 60 : 48) {
+void MpsPool::adopt() {
   adopt_records<protocol::DaemonRecord>(
       state_.daemon_records(), "MPS daemon",
       [this](protocol::DaemonRecord record) { adopt(std::move(record)); });
+  gpus_known_ = gpus_.size();
 }
 
 void MpsPool::adopt(protocol::DaemonRecord record) {
   if (!has_gpu_of(record)) throw Error(Code::kNotFound, "none of its GPUs is there");
+  if (std::ranges::any_of(record.gpus, [&](const auto& gpu) { return group_on(gpu.uuid); })) return;
   Group& group = add(std::move(record));
   group.state = group.managed.record.proven ? State::kRunning : State::kStopping;
   group.managed.logs_read = group.managed.daemon.read_logs().end;
@@ -77,56 +76,75 @@ void MpsPool::adopt(protocol::DaemonRecord record) {
 }
 
 bool MpsPool::has_gpu_of(const protocol::DaemonRecord& record) const {
-  return std::ranges::any_of(record.gpus,
-                             [&](const auto& gpu) { return find_gpu(gpu.uuid, gpus_) != nullptr; });
+  return std::ranges::any_of(record.gpus, [&](const auto& gpu) { return gpus_.find(gpu.uuid); });
 }
 
 MpsPool::Group& MpsPool::add(protocol::DaemonRecord record) {
-  std::vector<GpuUuid> uuids;
-  std::vector<nvidia::Gpu> gpus;
-  for (const auto& gpu : record.gpus) {
-    const MonitoredGpu* found = find_gpu(gpu.uuid, gpus_);
-    if (found != nullptr) uuids.push_back(gpu.uuid);
-    gpus.push_back(found != nullptr ? found->identity() : nvidia::Gpu{.uuid = gpu.uuid});
-  }
   const std::string pipe = pipe_directory({&record.gpus.front().uuid, 1});
   mps::Site site{pipe, parent_path(pipe) + "/log"};
   if (record.uid != geteuid()) site.account = Credentials{record.uid, record.gid};
-  return groups_.emplace_back(Group{
-      {mps::Daemon(std::move(site)), std::move(gpus), state_.daemon_records(), std::move(record)},
-      std::move(uuids)});
+  Group& group = groups_.emplace_back(
+      Group{{mps::Daemon(std::move(site)), {}, state_.daemon_records(), std::move(record)}});
+  group.running_since = group.needed_at = loop_.now();
+  locate_gpus(group);
+  return group;
 }
 
-void MpsPool::configure(const MpsSettings& settings) {
-  settings_ = settings;
+void MpsPool::locate_gpus(Group& group) const {
+  group.gpus.clear();
+  group.managed.gpus.clear();
+  for (const auto& gpu : group.managed.record.gpus) {
+    if (gpus_.find(gpu.uuid) != nullptr) group.gpus.push_back(gpu.uuid);
+    group.managed.gpus.push_back(steps_.handle_of(gpu.uuid));
+  }
+}
+
+void MpsPool::catch_up() {
+  for (const Callback& follow_up : std::exchange(finished_, {})) log_failure(failure_of(follow_up));
+  if (gpus_known_ == gpus_.size()) return;
+  // A GPU that was hung when the agent started may have a daemon at work.
+  for (Group& group : groups_) locate_gpus(group);
+  adopt();
+}
+
+void MpsPool::restore() {
+  for (const Group& group : groups_) {
+    if (!group.working && !identity_of(group.managed.record_path())) group.managed.save();
+  }
+}
+
+void MpsPool::configure(const Config& config) {
+  settings_ = config.mps;
   ++generation_;
-  applying_ = Deadline(kLongestHoldUp);
-  for (Group& group : groups_) group.next_step = Deadline(0ms);
-  for (auto& [gpu, trouble] : troubles_) trouble.retry = Deadline(0ms);
+  applying_until_ = loop_.in(kLongestHoldUp);
+  for (Group& group : groups_) group.next_step = loop_.now();
+  for (auto& [gpu, trouble] : troubles_) trouble.retry_at = loop_.now();
 }
 
-void MpsPool::step(Group& group, const std::function<void(ManagedDaemon&)>& work,
-                   std::function<void(const std::optional<Error>&)> done) {
+void MpsPool::step(Group& group, const std::function<void(ManagedDaemon&)>& work, Completion done) {
   const auto copy = std::make_shared<ManagedDaemon>(group.managed);
-  loop_.in_background(
-      [copy, work] { work(*copy); },
-      [this, &group, copy, done = std::move(done)](const std::optional<Error>& failure) {
-        group.managed = *copy;
-        group.working = false;
-        done(failure);
-      });
+  loop_.in_background([copy, work] { work(*copy); },
+                      [this, &group, copy, done = std::move(done)](const Failure& failure) {
+                        finished_.emplace_back([&group, copy, done, failure] {
+                          copy->gpus = std::move(group.managed.gpus);
+                          group.managed = *copy;
+                          group.working = false;
+                          done(failure);
+                        });
+                        wake_();
+                      });
   group.working = true;
 }
 
 void MpsPool::start(const std::vector<GpuUuid>& gpus, const Credentials& owner,
-                    std::span<const GpuState> gpu_states) {
+                    GpuStates gpu_states) {
   const Credentials runner = settings_.multi_user ? Credentials{geteuid(), getegid()} : owner;
   protocol::DaemonRecord record{
       boot_id(), {}, runner.uid, runner.gid, settings_.multi_user, settings_.exclusive};
   bool with_client = true;
   for (const GpuUuid& gpu : gpus) {
     if (const auto trouble = troubles_.find(gpu);
-        trouble != troubles_.end() && !trouble->second.retry.passed()) {
+        trouble != troubles_.end() && !loop_.has_reached(trouble->second.retry_at)) {
       return;
     }
     record.gpus.push_back({gpu});
@@ -135,31 +153,33 @@ void MpsPool::start(const std::vector<GpuUuid>& gpus, const Credentials& owner,
   Group& group = add(std::move(record));
   log("{}: starting", label(group.managed));
   step(
-      group, [with_client](ManagedDaemon& managed) { managed.bring_up(with_client); },
-      [this, &group, generation = generation_](const std::optional<Error>& failure) {
+      group,
+      [bring_up = steps_.bring_up, with_client](ManagedDaemon& managed) {
+        bring_up(managed, with_client);
+      },
+      [this, &group, generation = generation_](const Failure& failure) {
         if (failure) return fail(group, failure->cause());
         log("{}: running in {}", label(group.managed), group.managed.daemon.site().pipe_directory);
         group.state = State::kRunning;
         group.verified_generation = generation;
-        group.running_since = group.needed_at = Clock::now();
-        group.next_step = Deadline(generation == generation_ ? kCheckInterval : 0ms);
+        group.running_since = group.needed_at = loop_.now();
+        group.next_step = loop_.in(generation == generation_ ? kCheckInterval : 0ms);
         for (const GpuUuid& gpu : group.gpus) troubles_[gpu].problem.clear();
-        for (RunningSlice* job : jobs_of(group)) {  // What they reported was about the last daemon.
-          job->read_ledger();
-          job->mps_failures_seen = job->usage().mps_failures;
+        for (RunningSlice* running :
+             jobs_of(group)) {  // What they reported was about the last daemon.
+          running->read_ledger();
+          running->mps_failures_seen = running->usage().mps_failures;
         }
-        on_change_();
       });
 }
 
 void MpsPool::check(Group& group) {
-  group.next_step = Deadline(kCheckInterval);
-  step(group, &ManagedDaemon::check,
+  group.next_step = loop_.in(kCheckInterval);
+  step(group, steps_.check,
        [this, &group, generation = generation_, doubts = group.doubts,
-        was_asked = group.managed.unasked.empty()](const std::optional<Error>& failure) {
+        was_asked = group.managed.unasked.empty()](const Failure& failure) {
          if (group.state == State::kStopping) return stop(group);
          group.doubts -= doubts;
-         if (doubts > 0) on_change_();
          if (is_daemons_fault(failure)) return fail(group, failure->cause());
          if (failure) group.managed.unasked = failure->cause();
          const std::string& unasked = group.managed.unasked;
@@ -168,18 +188,18 @@ void MpsPool::check(Group& group) {
                label(group.managed), unasked);
          }
          if (group.managed.had_gpu_fault) {
-           for (RunningSlice* job : jobs_of(group)) note_gpu_fault(group.managed, *job);
+           for (RunningSlice* running : jobs_of(group)) note_gpu_fault(group.managed, *running);
          }
          // One that was not asked is fit for jobs, but has answered under no new configuration.
-         const int verified = unasked.empty() ? generation : std::max(group.verified_generation, 0);
-         if (std::exchange(group.verified_generation, verified) != verified) on_change_();
+         group.verified_generation =
+             unasked.empty() ? generation : std::max(group.verified_generation, 0);
        });
 }
 
 void MpsPool::stop(Group& group) {
   group.state = State::kStopping;
   if (group.working) return;  // The check that is running comes back here.
-  step(group, &ManagedDaemon::tear_down, [this, &group](const std::optional<Error>& failure) {
+  step(group, steps_.tear_down, [this, &group](const Failure& failure) {
     log("{}: {}", label(group.managed), failure ? failure->what() : "stopped");
     for (const GpuUuid& gpu : group.gpus) {
       Trouble& trouble = troubles_[gpu];
@@ -189,14 +209,13 @@ void MpsPool::stop(Group& group) {
     if (failure && has_gpu_of(group.managed.record)) {
       Group& rest = add(group.managed.record);
       rest.state = State::kStopping;
-      rest.next_step = Deadline(5s);
+      rest.next_step = loop_.in(5s);
       for (const GpuUuid& gpu : rest.gpus) {
         troubles_[gpu].problem = failure->cause();
         troubles_[gpu].stuck = true;
       }
     }
     groups_.remove_if([&](const Group& other) { return &other == &group; });
-    on_change_();
   });
 }
 
@@ -205,38 +224,38 @@ void MpsPool::fail(Group& group, const std::string& problem) {
   const bool was_running = group.state == State::kRunning;
   for (const GpuUuid& gpu : group.gpus) {
     Trouble& trouble = troubles_[gpu];
-    if (was_running && Clock::now() - group.running_since > kProbation) trouble.setbacks = 0;
+    if (was_running && loop_.now() - group.running_since > kProbation) trouble.setbacks = 0;
     // The first restart of a daemon that did work comes at once.
     const int pauses = ++trouble.setbacks - int(was_running);
-    trouble.retry = Deadline(pauses == 0 ? 0ms : pause_after(pauses));
+    trouble.retry_at = loop_.in(pauses == 0 ? 0ms : pause_after(pauses));
     trouble.problem = told;
   }
   std::vector<std::string> affected;
-  for (RunningSlice* job : was_running ? jobs_of(group) : std::vector<RunningSlice*>()) {
-    affected.push_back(job->slice().name);
-    job->note_incident(
+  for (RunningSlice* running : was_running ? jobs_of(group) : std::vector<RunningSlice*>()) {
+    affected.push_back(running->slice().name);
+    running->note_incident(
         fmt::format("MPS failed under it, so any CUDA work that it had begun is lost: {}", told));
   }
   log("{}: {}{}", label(group.managed), told,
       affected.empty() ? "" : "; affected jobs: " + join(affected, ", "));
   stop(group);
-  on_change_();
 }
 
 // A server can turn every client away and still call itself ACTIVE. Only the jobs can tell.
 void MpsPool::collect_reports(Group& group) {
   constexpr int kConnectionFailed = 805;
   constexpr int kServerNotReady = 807;
-  for (RunningSlice* job : jobs_of(group)) {
-    const ledger::Usage& usage = job->usage();
+  for (RunningSlice* running : jobs_of(group)) {
+    const ledger::Usage& usage = running->usage();
     if (!usage.intact ||
-        std::exchange(job->mps_failures_seen, usage.mps_failures) == usage.mps_failures) {
+        std::exchange(running->mps_failures_seen, usage.mps_failures) == usage.mps_failures) {
       continue;
     }
     const int error = usage.last_mps_failure;
-    if (group.ignore_reports.passed() && (error == kConnectionFailed || error == kServerNotReady)) {
-      group.reports[job->slice().id] =
-          fmt::format("the server turned {} away with CUDA error {}", job->slice().name, error);
+    if (loop_.has_reached(group.ignore_reports_until) &&
+        (error == kConnectionFailed || error == kServerNotReady)) {
+      group.reports[running->slice().id] =
+          fmt::format("the server turned {} away with CUDA error {}", running->slice().name, error);
     }
   }
 }
@@ -244,7 +263,7 @@ void MpsPool::collect_reports(Group& group) {
 // A restart ends every client's work, and one job can be turned away for reasons of its own. So a
 // real client decides. On a full GPU that is not possible: there the report stands only if a second
 // job bears it out, or if nobody else has anything to lose.
-void MpsPool::weigh_reports(Group& group, std::span<const GpuState> gpu_states) {
+void MpsPool::weigh_reports(Group& group, GpuStates gpu_states) {
   const std::string report = group.reports.begin()->second;
   const auto has_room = [&](const GpuUuid& gpu) {
     return has_room_for_probe(state_of(gpu, gpu_states));
@@ -252,63 +271,62 @@ void MpsPool::weigh_reports(Group& group, std::span<const GpuState> gpu_states) 
   if (std::all_of(group.gpus.begin(), group.gpus.end(), has_room)) {
     group.reports.clear();
     ++group.doubts;
-    return step(group, &ManagedDaemon::prove,
-                [this, &group, report](const std::optional<Error>& failure) {
-                  --group.doubts;
-                  if (group.state == State::kStopping) return stop(group);
-                  if (is_daemons_fault(failure)) {
-                    return fail(group, fmt::format("{}, and {}", report, failure->cause()));
-                  }
-                  on_change_();
-                });
+    return step(group, steps_.prove, [this, &group, report](const Failure& failure) {
+      --group.doubts;
+      if (group.state == State::kStopping) return stop(group);
+      if (is_daemons_fault(failure)) {
+        return fail(group, fmt::format("{}, and {}", report, failure->cause()));
+      }
+    });
   }
   const std::vector<RunningSlice*> jobs = jobs_of(group);
-  const bool others_at_work = std::any_of(jobs.begin(), jobs.end(), [&](const RunningSlice* job) {
-    return !group.reports.contains(job->slice().id) && !job->attached().empty();
-  });
+  const bool others_at_work =
+      std::any_of(jobs.begin(), jobs.end(), [&](const RunningSlice* running) {
+        return !group.reports.contains(running->slice().id) && !running->attached().empty();
+      });
   if (group.reports.size() > 1 || !others_at_work) fail(group, report);
 }
 
-void MpsPool::hear_from(RunningSlice& job) {
-  Group* group =
-      job.slice().mode == Mode::kOverlap ? group_on(job.slice().grants.front().gpu) : nullptr;
+void MpsPool::release(RunningSlice& running) {
+  Group* group = running.slice().mode == Mode::kOverlap
+                     ? group_on(running.slice().grants.front().gpu)
+                     : nullptr;
   if (group == nullptr || group->state != State::kRunning) return;
   collect_reports(*group);
   // It may have been killed with work in flight, and the next job may be on its way already.
-  if (!job.slice().lease && job.occupancy.front().peak == 0) return;
+  if (running.slice().ends_with_its_command() && running.occupancy.front().peak == 0) return;
   const ManagedDaemon& managed = group->managed;
-  if (managed.daemon.read_logs(managed.logs_read).gpu_fault) note_gpu_fault(managed, job);
+  if (managed.daemon.read_logs(managed.logs_read).gpu_fault) note_gpu_fault(managed, running);
   ++group->doubts;
-  group->next_step = Deadline(0ms);
-  on_change_();
+  group->next_step = loop_.now();
 }
 
-void MpsPool::tend(Group& group, std::span<const GpuState> gpu_states) {
+void MpsPool::tend(Group& group, GpuStates gpu_states) {
   const GpuState& gpu_state = state_of(group.gpus.front(), gpu_states);
   if (group.state == State::kRunning) {
-    if (is_needed(gpu_state)) group.needed_at = Clock::now();
+    if (is_needed(gpu_state)) group.needed_at = loop_.now();
     const bool must_make_way =
         winding_down_ || is_outdated(group) || (settings_.keep_up && group.gpus.size() > 1);
     const bool has_idled =
-        !is_needed(gpu_state) && Clock::now() - group.needed_at >= settings_.idle_timeout;
+        !is_needed(gpu_state) && loop_.now() - group.needed_at >= settings_.idle_timeout;
     if (!gpu_state.has(Mode::kOverlap) && (must_make_way || has_idled)) return stop(group);
     collect_reports(group);
+    if (group.managed.unreachable) group.reports.clear();
     if (!group.working && !group.reports.empty()) weigh_reports(group, gpu_states);
   }
-  if (group.working || !group.next_step.passed()) return;
+  if (group.working || !loop_.has_reached(group.next_step)) return;
   group.state == State::kRunning ? check(group) : stop(group);
 }
 
-void MpsPool::start_missing(std::span<const GpuState> gpu_states) {
+void MpsPool::start_missing(GpuStates gpu_states) {
   const auto are_free = [&](const std::vector<GpuUuid>& gpus) {
     return std::all_of(gpus.begin(), gpus.end(), [&](const GpuUuid& gpu) {
-      const MonitoredGpu* found = find_gpu(gpu, gpus_);
-      return found != nullptr && group_on(gpu) == nullptr &&
-             why_unusable(found->identity()).empty();
+      const MonitoredGpu* found = gpus_.find(gpu);
+      return found != nullptr && group_on(gpu) == nullptr && why_unusable(found->device()).empty();
     });
   };
-  for (const RunningSlice& job : jobs_) {
-    const Slice& slice = job.slice();
+  for (const RunningSlice& running : slices_) {
+    const Slice& slice = running.slice();
     if (slice.mode != Mode::kOverlap || group_on(slice.grants.front().gpu) != nullptr) continue;
     if (const auto gpus = sorted_gpus(slice.grants); are_free(gpus)) {
       start(gpus, {slice.uid, slice.gid}, gpu_states);
@@ -322,13 +340,20 @@ void MpsPool::start_missing(std::span<const GpuState> gpu_states) {
   }
 }
 
-void MpsPool::maintain(std::span<const GpuState> gpu_states) {
+void MpsPool::maintain(GpuStates gpu_states) {
   for (Group& group : groups_) tend(group, gpu_states);
   if (!winding_down_) start_missing(gpu_states);
 }
 
-bool MpsPool::prepare(const Plan& plan, const Credentials& owner, const Policy& policy,
-                      std::span<const GpuState> gpu_states) {
+std::optional<std::string> MpsPool::prepare(const Plan& plan, const Credentials& owner,
+                                            const Policy& policy, GpuStates gpu_states) {
+  if (is_ready_for(plan, owner, policy, gpu_states)) return std::nullopt;
+  return "MPS is starting or stopping";
+}
+
+// If not, sets about it.
+bool MpsPool::is_ready_for(const Plan& plan, const Credentials& owner, const Policy& policy,
+                           GpuStates gpu_states) {
   const std::vector<GpuUuid> gpus = sorted_gpus(plan.grants);
   bool clear = true;
   for (const GpuUuid& gpu : gpus) {
@@ -356,11 +381,18 @@ bool MpsPool::prepare(const Plan& plan, const Credentials& owner, const Policy& 
   return false;
 }
 
-std::optional<mps::Daemon> MpsPool::lend_for_stop(const Slice& slice, Milliseconds how_long) {
+void MpsPool::complete(Slice& slice) const {
+  if (slice.mode == Mode::kOverlap) {
+    slice.mps_pipe_directory = pipe_directory(sorted_gpus(slice.grants));
+  }
+  slice.launch_percentage = slice.thread_percentage();
+}
+
+Drain MpsPool::drain_for(const Slice& slice, Milliseconds how_long) {
   Group* group = slice.mode == Mode::kOverlap ? group_on(slice.grants.front().gpu) : nullptr;
-  if (group == nullptr || group->state != State::kRunning) return std::nullopt;
-  group->ignore_reports = Deadline(how_long);
-  return group->managed.daemon;
+  if (group == nullptr || group->state != State::kRunning) return {};
+  group->ignore_reports_until = loop_.in(how_long);
+  return drain_through(group->managed.daemon, slice.name);
 }
 
 }  // namespace gpuslice

@@ -10,85 +10,94 @@
 #include "agent/enforce/mps/steps.h"
 #include "agent/lifecycle/running_slices.h"
 #include "agent/observe/monitored_gpu.h"
-#include "config/config.h"
-#include "policy/placement.h"
+#include "mps/keeper.h"
 
 namespace gpuslice {
 
-class MpsPool {
+// What the pool does to the world outside the agent. The last four block.
+struct DaemonSteps {
+  std::function<nvidia::Gpu(const GpuUuid&)> handle_of;
+  Callback require_programs = mps::require_programs;
+  std::function<void(ManagedDaemon&, bool with_client)> bring_up = &ManagedDaemon::bring_up;
+  std::function<void(ManagedDaemon&)> prove = &ManagedDaemon::prove;
+  std::function<void(ManagedDaemon&)> check = &ManagedDaemon::check;
+  std::function<void(ManagedDaemon&)> tear_down = &ManagedDaemon::tear_down;
+};
+
+class MpsPool final : public Enforcer {
  public:
-  // Adopts the daemons of the last agent. `on_change` follows every step that finishes.
-  MpsPool(const StateDirectory& state, EventLoop& loop, const MonitoredGpus& gpus,
-          RunningSlices& jobs, EventLoop::Callback on_change);
+  // Adopts the daemons of the last agent.
+  MpsPool(const Node& node, DaemonSteps steps);
 
-  // Every daemon must answer again before these settings count as applied.
-  void configure(const MpsSettings& settings);
-  std::vector<std::string> unapplied(std::span<const GpuState> gpu_states) const;
-  // A GPU whose daemon cannot start takes no MPS jobs, so it need not hold back those that can.
-  bool has_applied(std::span<const GpuState> gpu_states) const;
-  bool is_applying() const;  // and will be done in seconds
-
-  // Whether MPS is as a plan needs it: running for it, or out of its way. If not, sets about it.
-  bool prepare(const Plan& plan, const Credentials& owner, const Policy& policy,
-               std::span<const GpuState> gpu_states);
+  void catch_up() override;
+  Footprint footprint_on(const GpuUuid& gpu) const override;
+  void describe(const Device& device, GpuState& gpu_state) const override;
   // Checks health, restarts what is needed and stops what is idle.
-  void maintain(std::span<const GpuState> gpu_states);
-  // Takes in what a job has reported of MPS, before its ledger goes.
-  void hear_from(RunningSlice& job);
-  // For the agent's exit: stops those that have no jobs, and starts no more.
-  void wind_down() { winding_down_ = true; }
-  bool has_wound_down() const;
+  void maintain(GpuStates gpu_states) override;
+  void report(const GpuState& gpu_state, GpuStatus& status) const override;
+  void restore() override;
 
-  void describe(const nvidia::Gpu& gpu, GpuState& gpu_state) const;
-  std::optional<MpsStatus> status(const GpuState& gpu_state) const;
-  std::optional<pid_t> server_on(const GpuUuid& gpu) const;  // as NVML lists it
-  bool is_in_flux(const GpuUuid& gpu) const;
-  bool has_made_exclusive(const GpuUuid& gpu) const;
-  bool empty() const { return groups_.empty(); }
-  std::string pipe_directory(std::span<const GpuUuid> sorted_gpus) const;
+  // A plan needs MPS either running for it, or out of its way.
+  std::optional<std::string> prepare(const Plan& plan, const Credentials& owner,
+                                     const Policy& policy, GpuStates gpu_states) override;
+  void complete(Slice& slice) const override;
+  // Meanwhile the daemon may turn clients away and still be well.
+  Drain drain_for(const Slice& slice, Milliseconds how_long) override;
+  // Takes in what the job has reported of MPS, before its ledger goes.
+  void release(RunningSlice& running) override;
 
-  // The daemon of a job that is to be stopped. Meanwhile it may turn clients away and still be
-  // well.
-  std::optional<mps::Daemon> lend_for_stop(const Slice& slice, Milliseconds how_long);
+  // Every daemon must answer again before the settings count as applied.
+  void configure(const Config& config) override;
+  std::vector<std::string> unapplied(GpuStates gpu_states) const override;
+  // A GPU whose daemon cannot start takes no MPS jobs, so it need not hold back those that can.
+  bool has_applied(GpuStates gpu_states) const override;
+  bool is_applying() const override;
+
+  bool is_idle() const override { return groups_.empty(); }
+  // Stops the daemons that have no jobs, and starts no more.
+  void wind_down() override { winding_down_ = true; }
+  bool has_wound_down() const override;
 
  private:
   enum class State { kStarting, kRunning, kStopping };
 
   struct Group {
     ManagedDaemon managed;
-    std::vector<GpuUuid> gpus;  // sorted, and without any that was lost before this agent started
+    std::vector<GpuUuid> gpus;  // sorted, and without any that this agent has not found
     State state = State::kStarting;
     bool working = false;  // A step is running in the background.
     int verified_generation = -1;
     int doubts = 0;  // jobs that have left since the last check began, and may have wedged it
-    Deadline next_step{0ms};
-    Deadline ignore_reports{0ms};
+    Moment next_step;
+    Moment ignore_reports_until;
     std::map<SliceId, std::string> reports;  // by jobs that were turned away, not yet weighed
-    Clock::time_point running_since = Clock::now();
-    Clock::time_point needed_at = Clock::now();
+    Moment running_since;
+    Moment needed_at;
   };
 
   struct Trouble {
     std::string problem;
     bool stuck = false;  // The daemon could not be stopped.
     int setbacks = 0;
-    Deadline retry{0ms};
+    Moment retry_at;
   };
 
+  void adopt();
+  void locate_gpus(Group& group) const;
   void adopt(protocol::DaemonRecord record);
   bool has_gpu_of(const protocol::DaemonRecord& record) const;
   Group& add(protocol::DaemonRecord record);  // It must have one.
-  void start(const std::vector<GpuUuid>& gpus, const Credentials& owner,
-             std::span<const GpuState> gpu_states);
-  void start_missing(std::span<const GpuState> gpu_states);
-  void tend(Group& group, std::span<const GpuState> gpu_states);
+  void start(const std::vector<GpuUuid>& gpus, const Credentials& owner, GpuStates gpu_states);
+  bool is_ready_for(const Plan& plan, const Credentials& owner, const Policy& policy,
+                    GpuStates gpu_states);
+  void start_missing(GpuStates gpu_states);
+  void tend(Group& group, GpuStates gpu_states);
   void check(Group& group);
   void stop(Group& group);
   void fail(Group& group, const std::string& problem);
-  void step(Group& group, const std::function<void(ManagedDaemon&)>& work,
-            std::function<void(const std::optional<Error>&)> done);
+  void step(Group& group, const std::function<void(ManagedDaemon&)>& work, Completion done);
   void collect_reports(Group& group);
-  void weigh_reports(Group& group, std::span<const GpuState> gpu_states);
+  void weigh_reports(Group& group, GpuStates gpu_states);
 
   Group* group_on(const GpuUuid& gpu);
   const Group* group_on(const GpuUuid& gpu) const;
@@ -96,23 +105,24 @@ class MpsPool {
   bool is_outdated(const Group& group) const;
   bool awaits_answer(const Group& group) const;
   bool is_needed(const GpuState& gpu_state) const;
-  std::string why_unusable(const nvidia::Gpu& gpu) const;
+  std::string why_unusable(const Device& device) const;
+  std::string pipe_directory(std::span<const GpuUuid> sorted_gpus) const;
 
   const StateDirectory& state_;
-  EventLoop& loop_;
+  Loop& loop_;
   const MonitoredGpus& gpus_;
-  RunningSlices& jobs_;
-  EventLoop::Callback on_change_;
-  const int client_limit_;
+  RunningSlices& slices_;
+  Callback wake_;
+  const DaemonSteps steps_;
+  std::vector<Callback> finished_;  // what follows the steps that have ended since the last round
+  std::size_t gpus_known_ = 0;
   MpsSettings settings_;
   int generation_ = 0;
-  Deadline applying_{0ms};
+  Moment applying_until_;
   bool winding_down_ = false;
   std::list<Group> groups_;
   std::map<GpuUuid, Trouble> troubles_;
   mutable bool has_programs_ = false;
 };
-
-std::vector<GpuUuid> sorted_gpus(const std::vector<Grant>& grants);
 
 }  // namespace gpuslice

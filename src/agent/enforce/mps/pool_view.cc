@@ -1,6 +1,5 @@
 // What the pool says about itself.
 #include "agent/enforce/mps/pool.h"
-#include "mps/keeper.h"
 
 namespace gpuslice {
 
@@ -17,9 +16,9 @@ MpsPool::Group* MpsPool::group_on(const GpuUuid& gpu) {
 
 std::vector<RunningSlice*> MpsPool::jobs_of(const Group& group) const {
   std::vector<RunningSlice*> clients;
-  for (RunningSlice& job : jobs_) {
-    if (job.slice().mode == Mode::kOverlap && job.position_of(group.gpus.front())) {
-      clients.push_back(&job);
+  for (RunningSlice& running : slices_) {
+    if (running.slice().mode == Mode::kOverlap && running.position_of(group.gpus.front())) {
+      clients.push_back(&running);
     }
   }
   return clients;
@@ -29,7 +28,7 @@ std::vector<RunningSlice*> MpsPool::jobs_of(const Group& group) const {
 std::string MpsPool::pipe_directory(std::span<const GpuUuid> sorted_gpus) const {
   const std::string& uuid = sorted_gpus.front().text;
   const auto starts_alike = [&](const MonitoredGpu& other) {
-    return other.identity().uuid.text.compare(0, 12, uuid, 0, 12) == 0;
+    return other.device().uuid.text.compare(0, 12, uuid, 0, 12) == 0;
   };
   const bool is_ambiguous = std::count_if(gpus_.begin(), gpus_.end(), starts_alike) > 1;
   return fmt::format("{}/{}/pipe", state_.daemons(),
@@ -39,7 +38,7 @@ std::string MpsPool::pipe_directory(std::span<const GpuUuid> sorted_gpus) const 
 bool MpsPool::is_outdated(const Group& group) const {
   const protocol::DaemonRecord& record = group.managed.record;
   return record.multi_user != settings_.multi_user || record.exclusive != settings_.exclusive ||
-         record.gpus.size() != group.gpus.size();
+         record.gpus.size() != group.gpus.size() || group.managed.unreachable;
 }
 
 bool MpsPool::is_needed(const GpuState& gpu_state) const {
@@ -49,18 +48,15 @@ bool MpsPool::is_needed(const GpuState& gpu_state) const {
          (settings_.keep_up && !gpu_state.taken_whole() && !locks_out_a_job);
 }
 
-std::string MpsPool::why_unusable(const nvidia::Gpu& gpu) const {
-  constexpr int kVolta = 70;
-  if (gpu.capability != 0 && gpu.capability < kVolta) {
-    return "its limits need compute capability 7.0";
-  }
+std::string MpsPool::why_unusable(const Device& device) const {
+  if (!device.can.why_no_mps.empty()) return device.can.why_no_mps;
   if (geteuid() != 0 && (settings_.multi_user || settings_.exclusive)) {
     return "multi-user and exclusive mode need an agent that runs as root";
   }
   try {
-    if (!has_programs_) mps::require_programs();
+    if (!has_programs_) steps_.require_programs();
     has_programs_ = true;
-    mps::check_pipe_length(pipe_directory({&gpu.uuid, 1}));
+    mps::check_pipe_length(pipe_directory({&device.uuid, 1}));
   } catch (const Error& error) {
     return error.next_step().empty() ? error.cause()
                                      : fmt::format("{} ({})", error.cause(), error.next_step());
@@ -68,15 +64,16 @@ std::string MpsPool::why_unusable(const nvidia::Gpu& gpu) const {
   return {};
 }
 
-void MpsPool::describe(const nvidia::Gpu& gpu, GpuState& gpu_state) const {
-  gpu_state.mps_client_limit = client_limit_;
+void MpsPool::describe(const Device& device, GpuState& gpu_state) const {
+  gpu_state.mps_client_limit = device.can.mps_clients;
   const Group* group = group_on(gpu_state.gpu);
   if (group != nullptr) {
     const protocol::DaemonRecord& record = group->managed.record;
     gpu_state.mps = {group->gpus, record.multi_user ? std::nullopt : std::optional(record.uid),
                      is_outdated(*group), record.exclusive};
+    gpu_state.exclusive = gpu_state.exclusive && !record.exclusive;  // That was our own doing.
   } else {
-    gpu_state.mps_problem = why_unusable(gpu);
+    gpu_state.mps_problem = why_unusable(device);
   }
   // A daemon that runs as one of several users is that user's to break, and must not shut out the
   // rest.
@@ -92,7 +89,8 @@ void MpsPool::describe(const nvidia::Gpu& gpu, GpuState& gpu_state) const {
     // Otherwise, once it is time for the next attempt, a request waits for that or makes it.
     const Trouble& trouble = found->second;
     stuck = trouble.stuck;
-    if (stuck || is_vital || !trouble.retry.passed()) gpu_state.mps_problem = trouble.problem;
+    if (stuck || is_vital || !loop_.has_reached(trouble.retry_at))
+      gpu_state.mps_problem = trouble.problem;
     gpu_state.mps_problem_may_pass = true;
   }
   if (gpu_state.fault.empty() && !gpu_state.mps_problem.empty() && (stuck || is_vital)) {
@@ -100,47 +98,49 @@ void MpsPool::describe(const nvidia::Gpu& gpu, GpuState& gpu_state) const {
   }
 }
 
-std::optional<MpsStatus> MpsPool::status(const GpuState& gpu_state) const {
+void MpsPool::report(const GpuState& gpu_state, GpuStatus& gpu) const {
   const Group* group = group_on(gpu_state.gpu);
   const auto trouble = troubles_.find(gpu_state.gpu);
   MpsStatus status{"failed", pipe_directory({&gpu_state.gpu, 1})};
   if (trouble != troubles_.end() && !trouble->second.problem.empty()) {
     status.problem = trouble->second.problem;
   }
-  if (group == nullptr) return status.problem ? std::optional(status) : std::nullopt;
+  if (group == nullptr) {
+    if (status.problem) gpu.mps = status;
+    return;
+  }
+  if (group->managed.unreachable) {
+    status.problem = "it takes no new jobs, since " + group->managed.unasked;
+  }
   constexpr const char* kStates[] = {"starting", "running", "stopping"};
-  if (!status.problem || group->state != State::kStopping) {
+  if (!status.problem || group->managed.unreachable || group->state != State::kStopping) {
     status.state = kStates[static_cast<int>(group->state)];
   }
   status.pipe_directory = group->managed.daemon.site().pipe_directory;
   if (group->state == State::kRunning) status.memory_used = gpu_state.mps_memory;
-  return status;
+  gpu.mps = status;
 }
 
-std::optional<pid_t> MpsPool::server_on(const GpuUuid& gpu) const {
+Footprint MpsPool::footprint_on(const GpuUuid& gpu) const {
   const Group* group = group_on(gpu);
-  if (group == nullptr) return std::nullopt;
-  return std::ranges::find(group->managed.record.gpus, gpu, &protocol::DaemonRecord::Gpu::uuid)
-      ->server_nvml_pid;
+  if (group == nullptr) return {};
+  const bool in_flux = group->state != State::kRunning && group->working;
+  const auto& gpus = group->managed.record.gpus;
+  return {
+      .has_server = !in_flux,
+      .server = std::ranges::find(gpus, gpu, &protocol::DaemonRecord::Gpu::uuid)->server_nvml_pid,
+      .in_flux = in_flux};
 }
 
-bool MpsPool::is_in_flux(const GpuUuid& gpu) const {
-  const Group* group = group_on(gpu);
-  return group != nullptr && group->state != State::kRunning && group->working;
-}
-
-bool MpsPool::has_made_exclusive(const GpuUuid& gpu) const {
-  const Group* group = group_on(gpu);
-  return group != nullptr && group->managed.record.exclusive;
-}
-
-std::vector<std::string> MpsPool::unapplied(std::span<const GpuState> gpu_states) const {
+std::vector<std::string> MpsPool::unapplied(GpuStates gpu_states) const {
   std::vector<std::string> reasons;
   for (const GpuState& gpu_state : gpu_states) {
     const Group* group = group_on(gpu_state.gpu);
     const bool running = group != nullptr && group->state == State::kRunning;
     std::string reason;
-    if (group != nullptr && is_outdated(*group)) {
+    if (group != nullptr && group->managed.unreachable) {
+      reason = "takes no new jobs until its present ones end, since " + group->managed.unasked;
+    } else if (group != nullptr && is_outdated(*group)) {
       reason = gpu_state.has(Mode::kOverlap) ? "keeps its old settings until its jobs end"
                                              : "is stopping, to take the new settings";
     } else if (is_needed(gpu_state) && !gpu_state.mps_problem.empty()) {
@@ -162,7 +162,7 @@ bool MpsPool::awaits_answer(const Group& group) const {
          (trouble == troubles_.end() || trouble->second.problem.empty());
 }
 
-bool MpsPool::has_applied(std::span<const GpuState> gpu_states) const {
+bool MpsPool::has_applied(GpuStates gpu_states) const {
   const auto holds_back = [&](const Group& group) {
     return is_outdated(group) || awaits_answer(group);
   };
@@ -174,9 +174,10 @@ bool MpsPool::has_applied(std::span<const GpuState> gpu_states) const {
 }
 
 bool MpsPool::is_applying() const {
-  return !applying_.passed() && std::ranges::any_of(groups_, [&](const Group& group) {
-    return awaits_answer(group) && group.managed.unasked.empty();
-  });
+  return !loop_.has_reached(applying_until_) &&
+         std::ranges::any_of(groups_, [&](const Group& group) {
+           return awaits_answer(group) && group.managed.unasked.empty();
+         });
 }
 
 bool MpsPool::has_wound_down() const {

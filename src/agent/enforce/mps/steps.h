@@ -37,12 +37,12 @@ struct ManagedDaemon {
   void check();
   // Writes the record, and makes its directory again if that has gone. It is quick.
   void save() const;
+  std::string record_path() const;
 
   // `problem`, with MPS's own account of it.
   std::string with_log(const std::string& problem) const;
 
  private:
-  std::string record_path() const;
   std::optional<std::vector<mps::Server>> ask_for_servers();
   std::vector<mps::Server> servers_in_sight() const;
   bool notice_if_unreachable();

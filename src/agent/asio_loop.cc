@@ -1,4 +1,4 @@
-#include "agent/event_loop.h"
+#include "agent/asio_loop.h"
 
 #include <asio/executor_work_guard.hpp>
 #include <asio/io_context.hpp>
@@ -8,26 +8,17 @@
 #include <asio/steady_timer.hpp>
 #include <thread>
 
-#include "base/log.h"
-
 namespace gpuslice {
 
-struct EventLoop::Context {
+struct AsioLoop::Context {
   asio::io_context io{1};
 };
 
 namespace {
 
-using Callback = EventLoop::Callback;
 using Descriptor = asio::posix::stream_descriptor;
 
-void call_and_log(const Callback& callback) {
-  try {
-    callback();
-  } catch (const std::exception& error) {
-    log("error: {}", error.what());
-  }
-}
+void call_and_log(const Callback& callback) { log_failure(failure_of(callback)); }
 
 template <typename Source>
 struct Registration {
@@ -39,12 +30,13 @@ struct Registration {
   }
 };
 
-// Waits, calls back and, unless the Watch has gone meanwhile, waits again.
+// Waits, calls back and, unless the Watch has gone meanwhile, waits again. A wait that the kernel
+// refused counts as a false alarm, or one shortage would end the Watch for good.
 template <typename Source, typename... Event>
 void repeat(const std::shared_ptr<Registration<Source>>& registration, Event... event) {
   registration->source.async_wait(
-      event..., [weak = std::weak_ptr(registration), event...](asio::error_code error, auto...) {
-        if (error || weak.expired()) return;
+      event..., [weak = std::weak_ptr(registration), event...](auto...) {
+        if (weak.expired()) return;
         const Callback callback = weak.lock()->callback;  // a copy, so that it can end the Watch
         call_and_log(callback);
         if (const auto kept = weak.lock()) repeat(kept, event...);
@@ -53,35 +45,39 @@ void repeat(const std::shared_ptr<Registration<Source>>& registration, Event... 
 
 template <typename Source, typename Argument>
 auto make_registration(asio::io_context& io, Argument argument, Callback callback) {
-  return std::shared_ptr<Registration<Source>>(
-      new Registration<Source>{Source(io, argument), std::move(callback)});
+  try {
+    return std::shared_ptr<Registration<Source>>(
+        new Registration<Source>{Source(io, argument), std::move(callback)});
+  } catch (const std::system_error& error) {
+    throw_errno("wait for", "events", error.code().value());
+  }
 }
 
 }  // namespace
 
-EventLoop::EventLoop() : context_(std::make_unique<Context>()) {}
-EventLoop::~EventLoop() = default;
+AsioLoop::AsioLoop() : context_(std::make_unique<Context>()) {}
+AsioLoop::~AsioLoop() = default;
 
-Watch EventLoop::when_readable(int fd, Callback callback) {
+Watch AsioLoop::when_readable(int fd, Callback callback) {
   const auto watch = make_registration<Descriptor>(context_->io, fd, std::move(callback));
   repeat(watch, Descriptor::wait_read);
   return watch;
 }
 
-Watch EventLoop::when_writable(int fd, Callback callback) {
+Watch AsioLoop::when_writable(int fd, Callback callback) {
   const auto watch = make_registration<Descriptor>(context_->io, fd, std::move(callback));
   repeat(watch, Descriptor::wait_write);
   return watch;
 }
 
-Watch EventLoop::on_signal(int number, Callback callback) {
+Watch AsioLoop::on_signal(int number, Callback callback) {
   const auto watch = make_registration<asio::signal_set>(context_->io, number, std::move(callback));
   repeat(watch);
   return watch;
 }
 
-Watch EventLoop::after(Milliseconds delay, Callback callback) {
-  const auto timer = std::make_shared<asio::steady_timer>(context_->io, delay);
+Watch AsioLoop::at(Moment moment, Callback callback) {
+  const auto timer = std::make_shared<asio::steady_timer>(context_->io, moment);
   timer->async_wait(
       [weak = std::weak_ptr(timer), callback = std::move(callback)](asio::error_code error) {
         if (!error && !weak.expired()) call_and_log(callback);
@@ -89,30 +85,27 @@ Watch EventLoop::after(Milliseconds delay, Callback callback) {
   return timer;
 }
 
-void EventLoop::post(Callback callback) {
+void AsioLoop::post(Callback callback) {
   asio::post(context_->io, [callback = std::move(callback)] { call_and_log(callback); });
 }
 
-void EventLoop::in_background(Callback work,
-                              std::function<void(const std::optional<Error>&)> done) {
-  std::thread([this, work = std::move(work), done = std::move(done)]() mutable {
-    std::optional<Error> failure;
-    try {
-      work();
-    } catch (const Error& error) {
-      failure = error;
-    } catch (const std::exception& error) {
-      failure.emplace(Code::kSystem, error.what());
-    }
-    post([done = std::move(done), failure] { done(failure); });
-  }).detach();
+void AsioLoop::in_background(Callback work, Completion done) {
+  const auto report = [this, done = std::move(done)](const Failure& failure) {
+    post([done, failure] { done(failure); });
+  };
+  try {
+    std::thread([work = std::move(work), report] { report(failure_of(work)); }).detach();
+  } catch (const std::system_error& error) {
+    report(Error(Code::kSystem, fmt::format("cannot start a thread: {}", error.what()),
+                 "try again when fewer processes are running"));
+  }
 }
 
-void EventLoop::run() {
+void AsioLoop::run() {
   const auto keep_running = asio::make_work_guard(context_->io);
   context_->io.run();
 }
 
-void EventLoop::stop() { context_->io.stop(); }
+void AsioLoop::stop() { context_->io.stop(); }
 
 }  // namespace gpuslice

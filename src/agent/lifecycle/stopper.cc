@@ -1,0 +1,82 @@
+#include "agent/lifecycle/stopper.h"
+
+#include "agent/lifecycle/stop.h"
+
+namespace gpuslice {
+namespace {
+
+constexpr Milliseconds kTimeToKill = 5s;  // after the grace
+
+}  // namespace
+
+Stopper::Stopper(Loop& loop, RunningSlices& slices, Enforcer& enforcer, const Configurator& config,
+                 Callback wake)
+    : loop_(loop), slices_(slices), enforcer_(enforcer), config_(config), wake_(std::move(wake)) {}
+
+void Stopper::stop(RunningSlice& running, OnStopped done) {
+  const Slice& slice = running.slice();
+  if (!under_way_.contains(slice.id)) {
+    const Milliseconds grace = config_.governing().stop_grace;
+    const StopOrder order{.slice = slice,
+                          .known = running.known_processes(),
+                          .drain = enforcer_.drain_for(slice, grace + kTimeToKill),
+                          .grace = grace};
+    running.note_stopping(true);
+    const auto notes = std::make_shared<std::vector<std::string>>();
+    const auto work = [order, notes] {
+      if (!stop_processes(order)) return;
+      notes->push_back(fmt::format("{} did not end within {} of SIGTERM, and was killed",
+                                   order.slice.name, format_duration(order.grace)));
+    };
+    loop_.in_background(work, [this, id = slice.id, notes](const Failure& failure) {
+      log_failure(failure);
+      if (RunningSlice* stopped = slices_.find(id)) stopped->note_stopping(false);
+      const auto entry = under_way_.extract(id);
+      for (const OnStopped& waiting : entry.mapped()) waiting(failure, *notes);
+      wake_();
+    });
+  }
+  std::vector<OnStopped>& waiting = under_way_[slice.id];
+  if (done) waiting.push_back(std::move(done));
+}
+
+void Stopper::maintain() {
+  std::erase_if(escapes_handled_, [](const Process& process) { return !process.alive(); });
+  for (RunningSlice& running : slices_) {
+    if (running.state() == SliceState::kStopping) stop(running);
+    for (const Escape& escape : running.escapes) {
+      if (escape.confirmed && running.slice().enforced()) deal_with(running, escape);
+    }
+  }
+}
+
+void Stopper::deal_with(RunningSlice& running, const Escape& escape) {
+  if (!escapes_handled_.insert(escape.process).second) return;
+  const Config& config = config_.governing();
+  const std::string what =
+      fmt::format("process {} used a GPU without the quota library{}", escape.process.pid,
+                  config.stop_escapes ? ", and was stopped" : "");
+  log("{}: {}", running.slice().name, what);
+  if (!config.stop_escapes) return;
+  running.note_incident(what);
+  const StopOrder order{
+      .slice = running.slice(),
+      .known = {escape.process},
+      .whole_job = false,
+      .drain = enforcer_.drain_for(running.slice(), config.stop_grace + kTimeToKill),
+      .grace = config.stop_grace};
+  loop_.in_background([order] { stop_processes(order); },
+                      [this, process = escape.process](const Failure& failure) {
+                        log_failure(failure);
+                        if (failure) escapes_handled_.erase(process);  // to be tried again
+                      });
+}
+
+void Stopper::stop_what_it_left(const RunningSlice& running) {
+  if (!running.may_have_own_mps()) return;
+  loop_.in_background([slice = running.slice(),
+                       servers = running.own_mps_servers] { stop_own_mps(slice, servers); },
+                      log_failure);
+}
+
+}  // namespace gpuslice

@@ -1,0 +1,101 @@
+#include "agent/state_files.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include "base/log.h"
+#include "base/socket.h"
+#include "config/config.h"
+
+namespace gpuslice {
+namespace {
+
+// Containers can share these names and not their files, so it tells file systems apart too.
+std::string door_of(const StateDirectory& state) {
+  const dev_t device = identity_of(state.path()).value_or(FileIdentity()).first;
+  return fmt::format("gpuslice/{}/{}/{}", geteuid(), device, fingerprint({{"path", state.path()}}));
+}
+
+void write_marker(const AgentOptions& options) {
+  const auto& file = options.config_file;
+  replace_file(options.state.system_marker(), file ? absolute_path(*file) : "");
+}
+
+// Whoever started the agent opened its log there.
+void reopen_log_if_removed(const StateDirectory& state) {
+  struct stat status {};
+  if (fstat(STDERR_FILENO, &status) != 0 || !S_ISREG(status.st_mode) || status.st_nlink > 0) return;
+  dup2(open_file(state.log(), O_WRONLY | O_CREAT | O_APPEND).get(), STDERR_FILENO);
+}
+
+}  // namespace
+
+Fd try_to_lock(const StateDirectory& state) {
+  Fd directory = open_file(state.path(), O_RDONLY | O_DIRECTORY);
+  return flock(directory.get(), LOCK_EX | LOCK_NB) == 0 ? std::move(directory) : Fd();
+}
+
+bool knock(const StateDirectory& state, Deadline deadline) {
+  const Fd door = connect_to_name(door_of(state));
+  if (!door) return true;
+  const std::optional<Peer> peer = peer_of(door.get());
+  if (peer && peer->uid != geteuid()) return true;  // Anybody can take a name.
+  return deadline.wait_for(door.get(), POLLIN);     // The agent hangs up when it is done.
+}
+
+StateFiles::StateFiles(const AgentOptions& options, Fd lock, Loop& loop, Callback on_knock)
+    : options_(options), lock_(std::move(lock)) {
+  restore();
+  // Before anybody is served, or an agent that stands in after a crash would have the limits of the
+  // last configuration.
+  if (options_.for_all_users && !options_.on_demand) write_marker(options_);
+  if (Fd door = listen_at_name(door_of(options_.state))) {
+    knocks_.emplace(loop, std::move(door), [on_knock = std::move(on_knock)](Fd knocker) {
+      const std::optional<Peer> peer = peer_of(knocker.get());
+      if (!peer || peer->uid == geteuid()) on_knock();
+    });
+  }
+}
+
+bool StateFiles::has_its_directory() const {
+  return identity_of(options_.state.path()) == identity_of(lock_);
+}
+
+void StateFiles::prove_writable() const {
+  const std::string path = options_.state.slice_records() + "/trial";
+  const Failure failure = failure_of([&] { replace_file(path, "\n"); });
+  unlink(path.c_str());
+  if (failure) throw Error(*failure);
+}
+
+void StateFiles::lock_again() {
+  const StateDirectory& state = options_.state;
+  state.claim();
+  Fd lock = try_to_lock(state);
+  if (!lock) {  // Clients take the lock for a moment, to see whether an agent is on its way.
+    throw Error(connect_to(state.socket(), Deadline(0ms)) ? Code::kExists : Code::kSystem,
+                fmt::format("{} was removed, and another process holds the new one", state.path()));
+  }
+  lock_ = std::move(lock);
+  log("the state directory was removed; putting it back");
+}
+
+void StateFiles::restore() {
+  const StateDirectory& state = options_.state;
+  if (!has_its_directory()) lock_again();
+  if (options_.for_all_users && chmod(state.path().c_str(), 0755) != 0) {
+    throw_errno("set the mode of", state.path());
+  }
+  for (const std::string& path :
+       {state.slice_records(), state.daemon_records(), state.slices(true)}) {
+    make_directory(path, 0700);
+  }
+  for (const std::string& path : {state.slices(false), state.daemons(), state.turns()}) {
+    make_directory(path, 0755);
+  }
+  if (options_.for_all_users && !identity_of(state.system_marker())) write_marker(options_);
+  if (options_.on_demand) reopen_log_if_removed(state);
+}
+
+}  // namespace gpuslice

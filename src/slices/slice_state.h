@@ -1,0 +1,30 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+namespace gpuslice {
+
+// Where a slice is in its life. The agent's RunningSlice owns the changes.
+enum class SliceState {
+  kRunning,
+  kStopping,  // its processes are being told to end
+  kEnding,    // the job is over, but some of its processes still hold a GPU
+  kEnded,
+  kUnknown,  // one that a later release has added
+};
+
+inline constexpr std::array<std::string_view, 5> kSliceStateNames{"running", "stopping", "ending",
+                                                                  "ended", "unknown"};
+
+constexpr std::string_view name_of(SliceState state) {
+  return kSliceStateNames.at(static_cast<std::size_t>(state));
+}
+
+constexpr SliceState slice_state_named(std::string_view name) {
+  const auto* found = std::find(kSliceStateNames.begin(), kSliceStateNames.end() - 1, name);
+  return static_cast<SliceState>(found - kSliceStateNames.begin());
+}
+
+}  // namespace gpuslice

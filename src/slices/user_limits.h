@@ -1,0 +1,14 @@
+#pragma once
+
+#include <optional>
+
+#include "base/units.h"
+
+namespace gpuslice {
+
+struct UserLimits {
+  std::optional<Bytes> memory;  // over all of the user's slices and GPUs
+  std::optional<int> slices;
+};
+
+}  // namespace gpuslice
