@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 
+import pytest
 from support import GiB, wait_until
 from support.agent import agent_pid, connect, hold, kill, ls, refusal, run, slices, start
 
@@ -127,3 +128,19 @@ def test_stop_takes_a_job_out_of_the_queue(machine):
     job = enqueue(box, "--memory 1G --name q")
     box.run("gpuslice", "stop", "q", check=True)
     assert job.process.wait(30) == 125 and "out of the queue" in job.process.stderr.read()
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGTERM, signal.SIGKILL])
+def test_the_queue_keeps_its_order_though_jobs_come_back_in_another(machine, signal_number):
+    box = machine()
+    running = hold(box)
+    jobs = [enqueue(box, f"--memory 12G --name {name}") for name in "abcd"]
+    jobs[0].process.send_signal(signal.SIGSTOP)
+    kill(agent_pid(box), signal_number)
+    wait_until(lambda: queued(box) == list("bcd"), "the others to queue again")
+    jobs[0].process.send_signal(signal.SIGCONT)
+    wait_until(lambda: queued(box) == list("abcd"), "the first to have its place")
+    for job in jobs:
+        running.exit()
+        running = job
+        assert job.pid

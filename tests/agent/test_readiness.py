@@ -144,3 +144,14 @@ def test_one_gpus_broken_mps_fails_ready_but_does_not_hold_back_the_others(machi
     wait_until(lambda: in_force(box), "the configuration to be applied")
     assert "MPS on GPU 0 is not working" in agent.ready().stderr
     assert hold(box, "--share 1/2").uuids() == box.uuids()[1:]
+
+
+def test_the_agent_names_its_features_and_refuses_a_request_that_needs_another(machine):
+    box = machine()
+    box.run("gpuslice", "ls", check=True)
+    features = call(box, "ask_configuration")["features"]
+    assert "queue_places" in features
+    request = {"key": "k", "demand": {"memory": 1 << 30, "mode": "isolated"}}
+    refused = call(box, "acquire", request={**request, "needs": [*features, "time_travel"]})
+    assert "lacks the feature 'time_travel'" in refused["cause"]
+    assert "slice" in call(box, "acquire", request={**request, "needs": features})

@@ -206,6 +206,15 @@ def test_a_gpu_that_was_lost_before_the_agent_started_is_not_passed_over_in_sile
     box.run("gpuslice", "stop", "a", check=True)
 
 
+def test_a_gpu_that_hangs_at_the_agents_start_joins_when_it_answers(machine):
+    box = machine("nvml_hangs.1=1", gpus="2x16GiB")
+    assert run(box, "--memory 1G --mode isolated").returncode == 0
+    assert ls(box)["missing_gpus"] == [1]
+    box.set("nvml_hangs.1=0")
+    wait_until(lambda: not ls(box)["missing_gpus"], "the GPU to join")
+    assert hold(box, "--gpu 1").uuids() == box.uuids()[1:]
+
+
 def test_an_xid_names_its_jobs_and_passes_but_a_programs_own_is_ignored(machine):
     box = machine(gpus="2x16GiB")
     job = hold(box, "--name hit --memory 1G --gpu 1 --mode isolated")

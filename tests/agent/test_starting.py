@@ -50,7 +50,9 @@ def test_the_first_commands_hard_limit_is_gone_with_the_next_job(machine, name):
 def test_soft_limits_never_reach_the_agent(machine):
     box = machine()
     start_under(box, *(f"--{name}={amount}:" for name, amount in LOW_LIMITS.items()))
-    assert [name for name, low in LOW_LIMITS.items() if not exceeds(agents_limit(box, name), low)] == []
+    assert [
+        name for name, low in LOW_LIMITS.items() if not exceeds(agents_limit(box, name), low)
+    ] == []
 
 
 def test_an_agent_is_replaced_only_by_a_better_one(machine):

@@ -1,11 +1,12 @@
 """Acting on a running slice."""
 
 import os
+import select
 import signal
 import subprocess
 
 from support import GiB, MiB, Out, wait_until
-from support.agent import Agent, agent_pid, gpu, hold, is_alive, on_gpu, refusal, run, slices
+from support.agent import Agent, agent_pid, call, gpu, hold, is_alive, on_gpu, refusal, run, slices
 
 SHORT_GRACE = "gpuslice: {stopGrace: 300ms, mode: overlap}"
 SM_COUNT = 16
@@ -213,3 +214,26 @@ def test_mps_is_never_asked_for_a_share_that_it_would_round_up(machine):
     assert "under 1%" in box.run("gpuslice", "set", "a", "--compute=10").stderr
     hold(box, f"{tiny} --name b")
     assert slices(box)["b"]["mode"] == "isolated"
+
+
+def test_stop_catches_a_worker_that_starts_its_successor_and_exits(machine, tmp_path):
+    box = machine()
+    Agent(box, tmp_path, SHORT_GRACE)
+    (tmp_path / "worker").write_text("sh worker &")
+    for _ in range(5):
+        command = ["gpuslice", "run", "--name=a", "--memory=1G", "--mode=isolated", "sh", "-c"]
+        job = box.popen(*command, "sh worker; echo; sleep 99", stdout=subprocess.PIPE, cwd=tmp_path)
+        job.stdout.readline()
+        box.run("gpuslice", "stop", "a", check=True)
+        assert select.select([job.stdout], [], [], 0)[0], "a worker still holds the pipe"
+
+
+def test_set_refuses_a_lease_that_limits_nothing(machine):
+    box = machine()
+    gpu(box)
+    lease = {"uid": os.getuid(), "gid": os.getgid(), "enforced": False}
+    request = {"key": "k", "name": "a", "demand": {"gpus": ["0"]}, "lease": lease}
+    granted = call(box, "acquire", request=request)["slice"]["grants"][0]["memory"]
+    result = box.run("gpuslice", "set", "a", "--memory=2G")
+    assert result.returncode == 1 and "no limits to change" in result.stderr
+    assert slices(box)["a"]["gpus"][0]["memory_limit"] == granted

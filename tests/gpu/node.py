@@ -150,7 +150,7 @@ class Node(Host):
             pytest.skip("nvidia-cuda-mps-control is not on PATH")
 
     def require_idle(self):
-        """Call it before starting a job. It goes by memory, since a container hides others' PIDs."""
+        """Call it before starting a job. It goes by memory: a container hides others' PIDs."""
         self.stop_agent()
         try:
             agent.wait_until(lambda: self.memory()["used"] < LESS_THAN_A_CONTEXT, timeout=3)
