@@ -43,11 +43,16 @@ void repeat(const std::shared_ptr<Registration<Source>>& registration, Event... 
       });
 }
 
+// Asio does not check that epoll took the descriptors behind its timers, signals and wake-ups, and
+// those would then never come. So errno has to tell.
 template <typename Source, typename Argument>
 auto make_registration(asio::io_context& io, Argument argument, Callback callback) {
   try {
-    return std::shared_ptr<Registration<Source>>(
+    errno = 0;
+    std::shared_ptr<Registration<Source>> made(
         new Registration<Source>{Source(io, argument), std::move(callback)});
+    if (errno == ENOMEM || errno == ENOSPC) throw_errno("wait for", "events");
+    return made;
   } catch (const std::system_error& error) {
     throw_errno("wait for", "events", error.code().value());
   }
@@ -55,7 +60,10 @@ auto make_registration(asio::io_context& io, Argument argument, Callback callbac
 
 }  // namespace
 
-AsioLoop::AsioLoop() : context_(std::make_unique<Context>()) {}
+AsioLoop::AsioLoop() : context_(std::make_unique<Context>()) {
+  make_registration<asio::steady_timer>(context_->io, Moment(), nullptr);  // It sets up epoll.
+}
+
 AsioLoop::~AsioLoop() = default;
 
 Watch AsioLoop::when_readable(int fd, Callback callback) {

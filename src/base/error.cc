@@ -16,6 +16,10 @@ bool is_shortage(int number) {
   return number == EMFILE || number == ENFILE || number == ENOMEM || number == ENOBUFS;
 }
 
+void throw_if_shortage(std::string_view action, std::string_view object) {
+  if (is_shortage(errno)) throw_errno(action, object);
+}
+
 void throw_errno(std::string_view action, std::string_view object, int number) {
   throw Error(number == EACCES || number == EPERM ? Code::kDenied : Code::kSystem,
               fmt::format("cannot {} {}: {}", action, object, describe_errno(number)));

@@ -44,6 +44,8 @@ std::string describe_errno(int number);
 // Whether an errno says only that the machine could not make the call just then. Such a failure
 // tells nothing about the file, process or socket that the call was about.
 bool is_shortage(int number);
+// For a call that has just failed, before that is taken to mean that something is not there.
+void throw_if_shortage(std::string_view action, std::string_view object);
 
 // Throws "cannot ACTION OBJECT: <errno's text>".
 [[noreturn]] void throw_errno(std::string_view action, std::string_view object, int number = errno);

@@ -29,9 +29,8 @@ std::optional<std::vector<std::string>> names_in(int parent, const char* path) {
   }
 }
 
-// For a call that has just failed.
 std::nullopt_t nothing_unless_shortage(std::string_view action, const std::string& path) {
-  if (is_shortage(errno)) throw_errno(action, path);
+  throw_if_shortage(action, path);
   return std::nullopt;
 }
 
@@ -103,10 +102,15 @@ std::vector<std::string> list_directory(const std::string& path) {
   return std::move(names).value_or(std::vector<std::string>());
 }
 
+std::optional<FileStatus> status_of(const std::string& path, int flags, int directory) {
+  FileStatus status{};
+  if (fstatat(directory, path.c_str(), &status, flags) == 0) return status;
+  return nothing_unless_shortage("look for", path);
+}
+
 std::optional<FileIdentity> identity_of(const std::string& path) {
-  struct stat status {};
-  if (stat(path.c_str(), &status) != 0) return nothing_unless_shortage("look for", path);
-  return FileIdentity(status.st_dev, status.st_ino);
+  const std::optional<FileStatus> status = status_of(path);
+  return status ? std::optional(FileIdentity(status->st_dev, status->st_ino)) : std::nullopt;
 }
 
 FileIdentity identity_of(const Fd& file) {

@@ -1,7 +1,8 @@
 // Files and directories. Failures throw an Error that names the path. No descriptor survives exec.
 #pragma once
 
-#include <sys/types.h>
+#include <fcntl.h>
+#include <sys/stat.h>
 
 #include <optional>
 #include <string>
@@ -28,6 +29,11 @@ void make_directory(const std::string& path, mode_t mode);
 
 // The names in a directory; none if it is missing. It throws in a shortage.
 std::vector<std::string> list_directory(const std::string& path);
+
+// What fstatat(2) says, or nothing if there is no such file for us. It throws in a shortage.
+using FileStatus = struct stat;
+std::optional<FileStatus> status_of(const std::string& path, int flags = 0,
+                                    int directory = AT_FDCWD);
 
 // Equal for two paths or descriptors only if they lead to the same file.
 using FileIdentity = std::pair<dev_t, ino_t>;

@@ -20,7 +20,7 @@ class Address {
   explicit Address(std::string path) {
     if (path.size() >= sizeof address_.sun_path) {
       directory_ = Fd(open(parent_path(path).c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC));
-      if (!directory_ && is_shortage(errno)) throw_errno("open", parent_path(path));
+      if (!directory_) throw_if_shortage("open", parent_path(path));
       path = fmt::format("/proc/self/fd/{}/{}", directory_.get(), base_name(path));
     }
     path.copy(address_.sun_path, sizeof address_.sun_path - 1);
@@ -58,7 +58,7 @@ Fd listen_at_name(const std::string& name) {
       listen(listener.get(), SOMAXCONN) == 0) {
     return listener;
   }
-  if (is_shortage(errno)) throw_errno("listen at", name);
+  throw_if_shortage("listen at", name);
   return {};
 }
 
@@ -67,7 +67,7 @@ Fd connect_to_name(const std::string& name) {
   if (connect(connection.get(), Address('\0' + name).get(), sizeof(sockaddr_un)) == 0) {
     return connection;
   }
-  if (is_shortage(errno)) throw_errno("connect to", name);
+  throw_if_shortage("connect to", name);
   return {};
 }
 

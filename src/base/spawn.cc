@@ -168,11 +168,9 @@ Fd start_detached(const Command& command, int output) {
 std::optional<std::string> find_program(const std::string& name, const std::string& search_path) {
   for (const std::string& directory : words(search_path, ":")) {
     const std::string path = fmt::format("{}/{}", directory, name);
-    struct stat status {};
-    if (stat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode) &&
-        access(path.c_str(), X_OK) == 0) {
-      return absolute_path(path);
-    }
+    if (const auto status = status_of(path); !status || !S_ISREG(status->st_mode)) continue;
+    if (access(path.c_str(), X_OK) == 0) return absolute_path(path);
+    throw_if_shortage("look for", path);
   }
   return std::nullopt;
 }

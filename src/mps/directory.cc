@@ -14,8 +14,9 @@ namespace {
 // Root will act on `path` by name, so no other user may be able to change where it leads.
 void require_root_alone(const std::string& path, int links_left = 16) {
   if (path != "/") require_root_alone(parent_path(path), links_left);
-  struct stat status {};
-  if (lstat(path.c_str(), &status) != 0) return;
+  const auto found = status_of(path, AT_SYMLINK_NOFOLLOW);
+  if (!found) return;
+  const FileStatus& status = *found;
   const bool is_link = S_ISLNK(status.st_mode);
   const bool open_to_others =
       !is_link && (status.st_mode & (S_IWGRP | S_IWOTH)) != 0 && (status.st_mode & S_ISVTX) == 0;
@@ -26,7 +27,8 @@ void require_root_alone(const std::string& path, int links_left = 16) {
         "use a directory whose parents only root can write");
   }
   std::array<char, PATH_MAX> target{};
-  if (is_link && readlink(path.c_str(), target.data(), target.size() - 1) > 0) {
+  if (is_link) {
+    if (readlink(path.c_str(), target.data(), target.size() - 1) < 0) throw_errno("follow", path);
     const std::string from = target[0] == '/' ? "" : parent_path(path) + "/";
     require_root_alone(absolute_path(from + target.data()), links_left - 1);
   }
@@ -46,8 +48,9 @@ std::optional<Directory> Directory::find(const char* role, const std::string& pa
                                          const std::optional<Credentials>& account) {
   const uid_t user = account ? account->uid : geteuid();
   if (account) require_root_alone(parent_path(path));
-  struct stat status {};
-  if (lstat(path.c_str(), &status) == 0) require_owner(role, path, status.st_uid, user);
+  if (const auto link = status_of(path, AT_SYMLINK_NOFOLLOW)) {
+    require_owner(role, path, link->st_uid, user);
+  }
 
   Fd fd(::open(path.c_str(), O_PATH | O_DIRECTORY | O_CLOEXEC | (account ? O_NOFOLLOW : 0)));
   if (!fd && errno == ENOENT) return std::nullopt;
@@ -55,6 +58,7 @@ std::optional<Directory> Directory::find(const char* role, const std::string& pa
     throw Error(Code::kInvalid, fmt::format("the MPS {} {} is not a directory", role, path),
                 "choose another path");
   }
+  FileStatus status{};
   if (!fd || fstat(fd.get(), &status) != 0) throw_errno(fmt::format("use the MPS {}", role), path);
   require_owner(role, path, status.st_uid, user);
   return Directory(std::move(fd), status, account);
@@ -93,16 +97,19 @@ Directory Directory::make(const char* role, const std::string& path,
 Fd Directory::open(const char* name, int flags) const {
   // Looked at before it is opened, since opening a device or a FIFO has effects of its own.
   const Fd handle(openat(fd_.get(), name, O_PATH | O_NOFOLLOW | O_CLOEXEC));
-  struct stat file {};
-  if (!handle || fstat(handle.get(), &file) != 0 || !S_ISREG(file.st_mode)) return {};
-  if (account_ && file.st_uid != account_->uid) return {};  // a hard link to somebody else's
+  if (!handle) throw_if_shortage("open", name);
+  const auto file = handle ? status_of("", AT_EMPTY_PATH, handle.get()) : std::nullopt;
+  if (!file || !S_ISREG(file->st_mode)) return {};
+  if (account_ && file->st_uid != account_->uid) return {};  // a hard link to somebody else's
   const std::string same = fmt::format("/proc/self/fd/{}", handle.get());
-  return Fd(::open(same.c_str(), flags | O_NONBLOCK | O_CLOEXEC));
+  Fd opened(::open(same.c_str(), flags | O_NONBLOCK | O_CLOEXEC));
+  if (!opened) throw_if_shortage("open", name);
+  return opened;
 }
 
 mode_t Directory::type_of(const char* name) const {
-  struct stat file {};
-  return fstatat(fd_.get(), name, &file, AT_SYMLINK_NOFOLLOW) == 0 ? file.st_mode & S_IFMT : 0;
+  const auto file = status_of(name, AT_SYMLINK_NOFOLLOW, fd_.get());
+  return file ? file->st_mode & S_IFMT : 0;
 }
 
 void Directory::remove(const char* name) const { unlinkat(fd_.get(), name, 0); }
@@ -110,6 +117,7 @@ void Directory::remove(const char* name) const { unlinkat(fd_.get(), name, 0); }
 bool Directory::lock(Deadline deadline) {
   // The lock is on the directory itself: there is no file to create, replace or leave behind.
   if (!lock_) lock_ = Fd(openat(fd_.get(), ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!lock_) throw_if_shortage("lock", "an MPS directory");
   return deadline.ask_until(
       [this] { return flock(lock_.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK; }, 8ms);
 }

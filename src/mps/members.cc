@@ -27,10 +27,8 @@ Role role_of(const Process& process) {
   return program == kControlProgram && serves ? Role::kDaemon : Role::kOther;
 }
 
-bool is_file(const std::string& path, const struct stat& file) {
-  struct stat status {};
-  return stat(path.c_str(), &status) == 0 && status.st_dev == file.st_dev &&
-         status.st_ino == file.st_ino;
+bool is_file(const std::string& path, const FileStatus& file) {
+  return identity_of(path) == FileIdentity(file.st_dev, file.st_ino);
 }
 
 class Proof {
@@ -74,20 +72,19 @@ class Proof {
   // daemon that a keeper started has other mounts, and shares only the state directory.
   static bool leads_to_same_place(const std::string& proc, const std::string& path) {
     const std::string theirs = fmt::format("{}/root{}", proc, path);
-    if (struct stat ours{}; stat(path.c_str(), &ours) == 0) return is_file(theirs, ours);
-    return access(theirs.c_str(), F_OK) != 0 && path != "/" &&
-           leads_to_same_place(proc, parent_path(path));
+    if (const auto ours = status_of(path)) return is_file(theirs, *ours);
+    return !status_of(theirs) && path != "/" && leads_to_same_place(proc, parent_path(path));
   }
 
   // For a daemon that was given a relative path, or none and so took NVIDIA's default.
   bool holds_lock_file(const std::string& proc) const {
     if (!directory_ || site_.account) return false;
     const Fd file = directory_->open("control_lock", O_PATH);
-    struct stat lock {};
-    if (!file || fstat(file.get(), &lock) != 0 || lock.st_nlink != 1) return false;
+    const auto lock = file ? status_of("", AT_EMPTY_PATH, file.get()) : std::nullopt;
+    if (!lock || lock->st_nlink != 1) return false;
     const std::vector<std::string> open = list_directory(proc + "/fd");
     return std::any_of(open.begin(), open.end(), [&](const std::string& fd) {
-      return is_file(fmt::format("{}/fd/{}", proc, fd), lock);
+      return is_file(fmt::format("{}/fd/{}", proc, fd), *lock);
     });
   }
 

@@ -21,7 +21,7 @@ constexpr const char* kToldToQuit = "somebody has told it to quit";
 
 // Containers have these mounted, so they stay from one daemon to the next unless the user changes.
 void remove_if_anothers(const std::string& directory, uid_t uid) {
-  if (struct stat status{}; lstat(directory.c_str(), &status) == 0 && status.st_uid != uid) {
+  if (const auto link = status_of(directory, AT_SYMLINK_NOFOLLOW); link && link->st_uid != uid) {
     remove_tree(directory);
   }
 }
