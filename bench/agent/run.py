@@ -1,4 +1,4 @@
-"""What the agent costs: starting a job, starting a queued one, and a machine that is full.
+"""The agent: starting a job, starting a queued one, a machine that is full, and churn.
 
 The GPUs are simulated. Each comparison is made within one run.
 """
@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from multiprocessing.synchronize import Event
 from pathlib import Path
 
+from churn import failures_among
 from support import GiB, Machine, MiB, wait_until
 from support.agent import agent_pid, call, connect, hold, ls
 
@@ -165,6 +166,14 @@ def scale() -> None:
         report(f"{field}, full / a tenth", getattr(full, field) / getattr(tenth, field), "x", 10)
 
 
+def churn(count: int = 100_000) -> None:
+    print(f"{count:,} short jobs on two full GPUs")
+    failures = failures_among(count)
+    report("failed, though within their caps", failures.total(), "", 0)
+    for complaint, times in failures.most_common(5):
+        print(f"    {times} x {complaint}")
+
+
 def main() -> int:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -172,6 +181,7 @@ def main() -> int:
     starting_a_job()
     leaving_the_queue()
     scale()
+    churn()
     return 1 if misses else 0
 
 
