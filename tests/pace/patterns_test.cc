@@ -49,7 +49,8 @@ class Patterns : public testing::TestWithParam<Costs> {
   }
 
   // Two ranks with four all-reduces in a step of 80 ms, and late in turn.
-  static Result train(Share share, Nanos late, int second_gpu = 1) {
+  static Result train(Share share, Nanos late, int second_gpu = 1,
+                      std::optional<Share> neighbours = std::nullopt) {
     Machine machine(1, GetParam());
     Collective collective;
     Job& job = machine.add_job(share);
@@ -61,6 +62,7 @@ class Patterns : public testing::TestWithParam<Costs> {
                           .collective = &collective,
                           .collective_every = 100,
                           .overlaps = true});
+      if (neighbours) machine.add_job(*neighbours, {.sync_every = 100, .gpu = gpu});
     }
     return finish(machine, job, 8 * kSecond);
   }
@@ -78,6 +80,24 @@ TEST_P(Patterns, LongLaunchesGetTheirSharesInAnyMix) {
       EXPECT_NEAR(result.shares[0], 30, 3) << first << " " << second;
       EXPECT_NEAR(result.shares[1], 70, 3) << first << " " << second;
     }
+  }
+}
+
+TEST_P(Patterns, SoDoSeveralJobsThatFillTheGpuWithThem) {
+  for (unsigned seed = 0; seed < 40; ++seed) {
+    std::mt19937 random(seed);
+    Machine machine(seed, GetParam());
+    std::vector<unsigned> wanted;
+    for (unsigned left = 100; left != 0; left -= wanted.back()) {
+      wanted.push_back(std::min<unsigned>(left, 10 + random() % 60));
+      const Nanos kernel = random() % 4 == 0 ? ms(1) : ms(60 + static_cast<Nanos>(random() % 241));
+      machine.add_job(percent(wanted.back()),
+                      {.kernels = {kernel}, .sync_every = static_cast<int>(random() % 2)});
+    }
+    machine.run_for(5 * kSecond);
+    const std::vector<double> shares = machine.measure(30 * kSecond);
+    for (std::size_t job = 0; job < wanted.size(); ++job)
+      EXPECT_NEAR(shares[job], wanted[job], 3) << "seed " << seed << ", job " << job;
   }
 }
 
@@ -99,6 +119,24 @@ TEST_P(Patterns, AHostBoundJobRunsInABusyNeighboursTurns) {
   EXPECT_NEAR(result.shares[1], 70, 3);
 }
 
+TEST_P(Patterns, OneLongKernelInItsStepDoesNotCostItTheNeighboursTurn) {
+  Program step = host_bound_;
+  step.kernels.assign(299, us(10));
+  step.kernels.push_back(ms(2));
+  const double bare = run({{kNoLimit, step}, {kNoLimit, batch_}}, 8 * kSecond).mean_step;
+  const Result result = run({{percent(50), step}, {percent(45), batch_}}, 8 * kSecond);
+  EXPECT_LT(result.mean_step, 1.25 * bare);
+  EXPECT_NEAR(result.shares[1], 45, 5);  // It pays for the context switches.
+}
+
+TEST_P(Patterns, AHostBoundJobThatNeedsOverHalfTheGpuIsNoWorseOffForItsGuarantee) {
+  const Program step{.kernels = {us(100)}, .host = us(150), .sync_every = 100};
+  const double bare = run({{kNoLimit, step}, {kNoLimit, batch_}}).shares[0];
+  const Result result = run({{percent(60), step}, {percent(40), batch_}});
+  EXPECT_GT(result.shares[0], bare - 3);
+  EXPECT_NEAR(result.shares[1], 40, 3);
+}
+
 TEST_P(Patterns, AJobThatWaitsForEachKernelKeepsItsGuaranteeBesideABorrower) {
   const Program waits{.kernels = {us(200)}, .host = us(5), .sync_every = 1};
   const Result result = run({{percent(60), waits}, {kNoLimit, batch_}});
@@ -117,6 +155,17 @@ TEST_P(Patterns, RanksTakeLittleLongerThanTheirShareExplains) {
       EXPECT_LT(result.longest_step, 3 * explained) << share << " " << late;
       EXPECT_LT(result.shares[0] / 2, share + 3) << share << " " << late;
     }
+  }
+}
+
+TEST_P(Patterns, SoDoRanksBesideBusyJobsThatHaveTheRestOfBothGpus) {
+  const Result bare = train(kNoLimit, ms(40));
+  for (const int share : {25, 50, 75}) {
+    const double explained = bare.mean_step * bare.shares[0] / 2 / share;
+    const Result result = train(percent(share), ms(40), 1, percent(100 - share));
+    EXPECT_LT(result.mean_step, 1.25 * explained) << share;
+    EXPECT_LT(result.longest_step, 3 * explained) << share;
+    EXPECT_NEAR(result.shares[1], 100 - share, 3) << share;
   }
 }
 

@@ -60,7 +60,40 @@ TEST(Shares, AKernelWhoseTimeDependsOnItsArgumentsPaysForWhatItTook) {
   std::vector<Nanos> kernels(40, kShort);
   kernels.push_back(kLong);
   machine.add_job(percent(30), {.kernels = kernels, .one_name = true});
+  machine.run_for(3 * kSecond);  // until a sample has caught a long run
   EXPECT_NEAR(machine.measure(20 * kSecond)[0], 30, 2);
+}
+
+// Beside a neighbour or a sibling, a longer run looks like one that a time slice interrupted.
+TEST(Shares, AKernelThatVariesOrGrowsDoesNotHideBehindOtherProcesses) {
+  constexpr Nanos kLonger = 900 * kMicrosecond;
+  std::vector<Nanos> grows(2000, kShort);
+  grows.resize(100'000, kLonger);
+  for (const auto& kernels : {grows, {kShort, kShort, kShort, kLonger}}) {
+    for (const int processes : {1, 3}) {
+      for (const int sync_every : {10, 200}) {
+        Machine machine;
+        machine.add_job(percent(25),
+                        {.kernels = kernels, .one_name = true, .sync_every = sync_every},
+                        processes);
+        machine.add_job(percent(75), {});
+        machine.run_for(4 * kSecond);
+        const std::vector<double> shares = machine.measure(3 * kSecond);
+        SCOPED_TRACE(testing::Message() << kernels.size() << " " << processes << " " << sync_every);
+        EXPECT_NEAR(shares[0], 25, 3);
+        EXPECT_NEAR(shares[1], 75, 3);
+      }
+    }
+  }
+}
+
+TEST(Shares, EveryLaunchOfAShortStepIsSampledSoonerOrLater) {
+  Machine machine;
+  std::vector<Nanos> kernels(5, kShort);
+  kernels.back() = 3 * kMillisecond;
+  machine.add_job(percent(25), {.kernels = kernels, .one_name = true, .sync_every = 5});
+  machine.run_for(2 * kSecond);
+  EXPECT_NEAR(machine.measure(4 * kSecond)[0], 25, 3);
 }
 
 TEST(Shares, RareLongRunsOfAShortKernelDoNotEscapeBySampling) {

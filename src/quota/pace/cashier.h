@@ -52,23 +52,28 @@ class Cashier {
     const Nanos known = sample.is_new ? 0 : sample.own.price;
     const Nanos likely =
         known != 0 && length > known + kShortestSlice ? std::max(known, certain) : length;
-    const Nanos own = is_visit(sample.own.standing) ? likely : less_visits(length, known);
+    const bool visited = is_visit(sample.own.standing);
+    const Nanos own = visited ? likely : less_visits(length, known);
     const Nanos unused = std::max<Nanos>(0, sample.own.advance - sample.charged);
     book(sample.own.standing, -scale(sample.charged, length - own, length), unused);
 
-    // A price goes by one doubtful run only as far as that is certain, and by several in full.
     Price& price = prices_[sample.kernel];
-    const bool is_alone =
-        turn_.crowd() == 0 && !turn_.is_contested() && !strangers.are_present(now);
-    price.doubts = !is_alone && own > likely ? price.doubts + 1 : 0;
+    const bool is_alone = turn_.crowd() == 0 && !strangers.are_present(now);
     if (sample.was_overdue && books_.stalls.has_ranks(now)) {
-      // If the wait for the latest pass counted, each such wait would lengthen the next.
+      // If the wait for the latest pass counted, each such wait would lengthen the next. But that
+      // pass may not be what it was waiting for, so such a run cannot make a kernel cheaper.
       const Nanos passed_at = books_.stalls.released_at.load(kRelaxed);
-      price.learn(passed_at > 0 && passed_at < end ? std::min(own, end - passed_at) : own);
+      price.learn(std::max(price.least, passed_at < end ? std::min(own, end - passed_at) : own));
       price.mean = price.least;  // How long a rank waited says nothing of the next time.
-      price.has_waited = true;
-    } else if (!sample.slow_call) {
-      price.learn(price.doubts > 0 && price.doubts < kMostDoubts ? likely : own);
+      price.waits_for = 32;
+    } else if (sample.slow_call) {
+      return;
+    } else if (!visited && (is_alone || price.on_trial != 0) && price.waits_for == 0) {
+      price.learn(own);
+      if (own > likely) price.on_trial = 256;  // Its time varies, so a visit could not be priced.
+    } else {
+      price.learn(std::min(own, likely));
+      price.doubt((visited ? length : own) > likely && price.waits_for == 0);
     }
   }
 
@@ -79,12 +84,11 @@ class Cashier {
 
   Strangers strangers;
   Nanos visits = 0;       // what visitors have used, and has not been taken off any measurement
-  Nanos intruded_at = 0;  // when heavy work of another job's last stretched this process's
+  Nanos set_back_at = 0;  // when another job's heavy work last stretched or long delayed this one's
 
  private:
   // A sample that is this much longer than its price may have had another process's slice in it.
   static constexpr Nanos kShortestSlice = 400 * kMicrosecond;
-  static constexpr int kMostDoubts = 4;
   // Whatever the neighbours claim, the job pays for this fraction of what it measures.
   static constexpr int kGreatestDiscount = 4;
 
@@ -110,7 +114,7 @@ class Cashier {
   Nanos claim(Nanos begin, Nanos end, Nanos now) {
     const Nanos measured = books_.account.timeline.claim(begin, end, now);
     books_.account.measured_ns.fetch_add(measured, kRelaxed);
-    if (own_part(measured, now) < measured) intruded_at = now;
+    if (own_part(measured, now) < measured) set_back_at = now;
     return own_part(measured, now);
   }
 

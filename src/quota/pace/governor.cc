@@ -13,6 +13,10 @@ constexpr Nanos kTimeToCatchUp = 5 * kSecond;
 
 // The longest queue of a light process: about what the GPU runs before it turns to the next.
 constexpr Nanos kLongestVisit = 2 * kMillisecond;
+// A process that leaves gaps in its own turn would waste turns, so it stays light when a
+// neighbour's time slices make its queue grow. Its launches then wait for room.
+constexpr int kGapsInARow = 4;
+constexpr Nanos kHostBoundFor = 250 * kMillisecond;
 constexpr int kNewKernelsInFlight = 2;
 // Rivals wait this long at most for a launch that is known to be long. Then the GPU slices them.
 constexpr Nanos kLongestLaunch = 800 * kMillisecond;
@@ -47,8 +51,9 @@ std::optional<Precedence> Governor::precedence(Nanos now) {
   // A job that is kept from the GPU saves more than an idle one, or it would lose part of its share
   // to every long turn of a neighbour, and to all that one queued before it had to take turns.
   const bool is_kept = held_ != 0 || (turn_.is_contested() && (is_heavy(now) || turn_.is_held()));
-  const bool is_far_behind = now - cashier_.intruded_at < kTimeToCatchUp ||
-                             (held_ != 0 && now - held_since_ > kSavingWhileWaiting / 2);
+  if (held_ != 0 && now - held_since_ > kSavingWhileWaiting / 2 && credit_.balance() > 0)
+    cashier_.set_back_at = now;
+  const bool is_far_behind = now - cashier_.set_back_at < kTimeToCatchUp;
   const Nanos saving_time = is_far_behind ? kSavingWhenFarBehind : kSavingWhileWaiting;
   credit_.earn(now, share_, is_kept ? saving_time : 0);
   if (!stalls_.is_any_reported(now)) credit_.forgive(share_);
@@ -71,7 +76,12 @@ std::optional<Permit> Governor::admit(const Request& request) {
   const Attempt first = attempt(request, instruments_.now());
   const Nanos idle = held_ == 0 ? first.now - meter_.drains_at() : 0;
   if (idle > 0) grace_ = idle < kGrace ? kGrace : -kHandOver;
+  if (turn_.is_held()) gaps_in_a_row_ = idle > 0 ? std::min(gaps_in_a_row_ + 1, kGapsInARow) : 0;
+  if (turn_.is_held() && gaps_in_a_row_ == kGapsInARow) host_bound_at_ = first.now;
   pay_for_idling(first.now);
+  // A light process should not wait out a neighbour's whole turn for its occasional long kernel.
+  if (!turn_.is_held() && !is_heavy(first.now) && first.price.needs_turn())
+    is_waking_ = credit_.balance() > kSpareCredit;
   if (idle > kGrace && !turn_.is_held()) {
     // After a pause the neighbours must be told, and that is not for the quick way to do.
     is_waking_ = credit_.balance() > kAmpleCredit;
@@ -85,8 +95,9 @@ std::optional<Permit> Governor::admit(const Request& request) {
 std::optional<Permit> Governor::decide(const Attempt& attempt) {
   const auto& [now, place, lane, price] = attempt;
   const Nanos starts = std::max(lane.free_at, now);
-  const bool is_long = price.expected() >= kLongKernel;
-  if (is_long || starts - now >= kLongestVisit || (held_ != 0 && is_heavy(now)))
+  const bool is_long = price.needs_turn();
+  const bool is_host_bound = !turn_.is_held() && now - host_bound_at_ < kHostBoundFor;
+  if (is_long || (starts - now >= kLongestVisit && !is_host_bound) || (held_ != 0 && is_heavy(now)))
     heavy_until_ = std::max(heavy_until_, starts + price.expected() + kLongestVisit);
   if (!turn_.is_current(now)) return std::nullopt;
 
@@ -96,7 +107,7 @@ std::optional<Permit> Governor::decide(const Attempt& attempt) {
   const bool visits = !in_turn && place && !is_borrowing(place) && !turn_.bars_visits() &&
                       (!is_heavy(now) || hurries || (!is_long && books_.stalls.has_ranks(now)));
   const bool has_room =
-      (starts - now < (visits ? kLongestVisit : horizon(now)) || !is_heavy(now) || hurries) &&
+      (starts - now < (visits || !is_heavy(now) ? kLongestVisit : horizon(now)) || hurries) &&
       lane.new_kernels < kNewKernelsInFlight && (!meter_.is_full() || meter_.drains_at() <= now);
   const bool has_leave = in_turn || visits || timing_left_ > 0;
   if (!has_leave || (price.key != 0 && !has_room)) return std::nullopt;
@@ -142,6 +153,7 @@ std::optional<Permit> Governor::retry(const Request& request, Nanos& retry_at) {
     books_.stalls.kept_out_at = kept_out_at_ = now;
     lane.unmeasured = 0;  // This pause is not the program's own.
     if (!place) wait = rest_left(now);
+    if (place && !is_heavy(now) && lane.free_at - now >= kLongestVisit) wait = kLongestVisit / 4;
   } else if (lane.new_kernels != 0 || meter_.is_full() || lane.overdue > 0) {
     wait = (now - launched_at_) / 4;
   } else if (lane.free_at - now >= horizon(now)) {

@@ -114,11 +114,13 @@ class Governor {
   Nanos held_since_ = 0;
   Nanos kept_out_at_ = 0;  // when a launch last waited for credit or the turn
   Nanos heavy_until_ = 0;
+  int gaps_in_a_row_ = 0;
+  Nanos host_bound_at_ = 0;
   Nanos launched_at_ = 0;
   Nanos expected_end_ = 0;                 // of all its work, as forecast at the latest launch
   Standing standing_ = Standing::kInTurn;  // of the latest launch
   Nanos visited_ = 0;                      // the price of all its visits
-  bool is_waking_ = false;                 // back from being idle, with credit to spare
+  bool is_waking_ = false;                 // it has credit to spare, and was idle or light
   Nanos grace_ = 0;                        // how long it may be idle and keep a rival waiting
   Nanos idling_paid_to_ = 0;
   Nanos timing_began_ = kNever;

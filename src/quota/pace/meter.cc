@@ -71,8 +71,8 @@ std::pair<Nanos, Sample*> Meter::add(Lane& lane, const Price& price, Standing st
     lane.stretch.advance += advance;
     return {advance, nullptr};
   }
-  // At random, so as not to fall into step with the program's loop.
-  lane.until_sample = kSampleEvery / 2 + static_cast<Nanos>(mix(++random_, 0) % kSampleEvery);
+  // At random and from 0, or in a short step only the first launch would ever be a sample.
+  lane.until_sample = static_cast<Nanos>(mix(++random_, 0) % (2 * kSampleEvery));
   *sample = {.start = sample->start,
              .end = sample->end,
              .context = sample->context,

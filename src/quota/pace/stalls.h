@@ -52,7 +52,7 @@ class Stalls {
                           now - passed_at_ >= std::max(spacing, 4 * price.mean);
     if (!is_stuck && !is_awaited(lane, patience, is_resting, now)) return false;
     passed_at_ = now;
-    passed_waiter_ = price.has_waited || price.runs == 0;
+    passed_waiter_ = price.waits_for != 0 || price.runs == 0;
     return true;
   }
 
