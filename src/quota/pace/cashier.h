@@ -59,6 +59,7 @@ class Cashier {
 
     Price& price = prices_[sample.kernel];
     const bool is_alone = turn_.crowd() == 0 && !strangers.are_present(now);
+    const bool is_trusted = !visited && (is_alone || price.on_trial != 0) && price.waits_for == 0;
     if (sample.was_overdue && books_.stalls.has_ranks(now)) {
       // If the wait for the latest pass counted, each such wait would lengthen the next. But that
       // pass may not be what it was waiting for, so such a run cannot make a kernel cheaper.
@@ -66,14 +67,10 @@ class Cashier {
       price.learn(std::max(price.least, passed_at < end ? std::min(own, end - passed_at) : own));
       price.mean = price.least;  // How long a rank waited says nothing of the next time.
       price.waits_for = 32;
-    } else if (sample.slow_call) {
-      return;
-    } else if (!visited && (is_alone || price.on_trial != 0) && price.waits_for == 0) {
-      price.learn(own);
-      if (own > likely) price.on_trial = 256;  // Its time varies, so a visit could not be priced.
-    } else {
-      price.learn(std::min(own, likely));
-      price.doubt((visited ? length : own) > likely && price.waits_for == 0);
+    } else if (!sample.slow_call) {
+      price.learn(is_trusted ? own : std::min(own, likely));
+      if (is_trusted && own > likely) price.on_trial = 256;  // It varies, so no visit has a price.
+      if (!is_trusted) price.doubt((visited ? length : own) > likely && price.waits_for == 0);
     }
   }
 
@@ -93,8 +90,7 @@ class Cashier {
   static constexpr int kGreatestDiscount = 4;
 
   static Nanos scale(Nanos time, Nanos part, Nanos whole) {
-    return whole > 0 ? static_cast<Nanos>(static_cast<double>(time) * double(part) / double(whole))
-                     : 0;
+    return whole > 0 ? static_cast<Nanos>(double(time) * double(part) / double(whole)) : 0;
   }
 
   bool is_visit(Standing standing) const {

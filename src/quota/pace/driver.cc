@@ -76,13 +76,10 @@ std::optional<Usage> sample_usage(const Gpu& gpu, Nanos period) {
   std::optional<Listing> running;
   for (const nvmlProcessUtilizationSample_t& sample : samples) {
     const double part = sample.smUtil / 100.0;
-    if (sample.pid == view.slot().nvml_pid || view.is_claimed(sample.pid)) {
-      usage.own += part;
-      continue;
-    }
-    if (!running) running = gpu.list();
-    if (running->find(sample.pid) == nullptr) {
-      usage.own += part;  // It has ended, and may have been one of the job's.
+    const bool is_own = sample.pid == view.slot().nvml_pid || view.is_claimed(sample.pid);
+    if (!is_own && !running) running = gpu.list();
+    if (is_own || running->find(sample.pid) == nullptr) {
+      usage.own += part;  // One that has ended may have been the job's.
     } else if (part > 0) {
       usage.unpaced += part;
       ++usage.stranger_count;

@@ -217,7 +217,7 @@ Nanos Governor::wait_for_gpu(Nanos now) const {
   if (is_active && turn_.is_sought() && turn_.company().first_rival) {
     // The GPU idles from the end of the last kernel until somebody notices, so close in on that.
     const Nanos left = meter_.drains_at() - now + (held_ == 0 ? grace_ : 0);
-    wait = std::min(std::max(left, meter_.slowest().overdue / 32), kSlowestTick / 4);
+    wait = std::min(std::max(left, meter_.overdue() / 32), kSlowestTick / 4);
   }
   // The holder should hear of a visit before its own kernels have ended.
   if (standing_ == Standing::kVisiting) wait = std::min(wait, now - held_since_ + kGrace / 4);

@@ -179,7 +179,7 @@ void Meter::watch(Sample& sample, int crowd, Nanos now) {
   const Nanos forecast = std::max(ends, now + kSlowCall) + lane.total - sample.lane_total;
   lane.free_at = is_running ? forecast : std::max(lane.free_at, forecast);
   sample.was_overdue = is_running && lane.overdue > 0;
-  if (is_running && lane.overdue > slowest_.overdue) slowest_ = {lane.overdue, usual};
+  if (is_running && lane.overdue > overdue()) slowest_ = {lane.overdue, usual};
   if (is_running || has_unpaced_ || now - sample.first_since < kLongestStart)
     drains_at_ = std::max(drains_at_, lane.free_at);
 }

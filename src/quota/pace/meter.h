@@ -113,11 +113,9 @@ class Meter {
   // When the GPU will have nothing more to do for this process, or when it last had. A stream that
   // is blocked, as behind a host function, does not count.
   Nanos drains_at() const { return drains_at_; }
-  // The running sample that is furthest overdue; zeros if none is.
-  struct Slowest {
-    Nanos overdue, usual;
-  };
-  Slowest slowest() const { return slowest_; }
+  // How far the slowest running sample is overdue, and its usual time; zeros if none is overdue.
+  Nanos overdue() const { return slowest_.first; }
+  Nanos usual() const { return slowest_.second; }
   bool has_samples() const { return in_flight_ != 0; }
   bool is_full() const { return in_flight_ == kCapacity; }
   // Marks what is now in flight, and says whether any marked sample still is.
@@ -161,7 +159,7 @@ class Meter {
   std::array<Anchor, 8> anchors_{};
   std::size_t anchors_made_ = 0;
   Nanos drains_at_ = 0;
-  Slowest slowest_{};
+  std::pair<Nanos, Nanos> slowest_{};
   bool has_unpaced_ = false;  // until a sample has finished
   std::uint64_t random_;
 };

@@ -47,6 +47,12 @@ int open_or_create(const char* path) {
   return fd;
 }
 
+std::pair<dev_t, ino_t> identity_of(int fd) {
+  struct stat file {};
+  syscall(SYS_fstat, fd, &file);
+  return {file.st_dev, file.st_ino};
+}
+
 std::uint32_t bit_of(std::uint32_t group) { return 1U << group % 32; }
 
 }  // namespace
@@ -80,10 +86,7 @@ PageFile::PageFile(const ledger::Terms& terms, const char* uuid) {
     const int low = std::exchange(fd_, fcntl(fd_, F_DUPFD_CLOEXEC, STDERR_FILENO + 1));
     close(low);
   }
-  struct stat file {};
-  syscall(SYS_fstat, fd_, &file);
-  device_ = file.st_dev;
-  inode_ = file.st_ino;
+  identity_ = identity_of(fd_);
   const void* mapping = mmap(nullptr, sizeof(TurnPageHead), PROT_READ, MAP_SHARED, fd_, 0);
   if (mapping != MAP_FAILED) bell_ = mapping;
   static_assert(offsetof(TurnPageLayout, head.bell) == 0);
@@ -92,10 +95,7 @@ PageFile::PageFile(const ledger::Terms& terms, const char* uuid) {
 // The program may have closed our descriptor, and one of its own files may have the number now.
 bool PageFile::is_still_open() {
   if (fd_ < 0) return false;
-  struct stat file {};
-  if (syscall(SYS_fstat, fd_, &file) == 0 && file.st_dev == device_ && file.st_ino == inode_) {
-    return true;
-  }
+  if (identity_of(fd_) == identity_) return true;
   log(Level::kWarning,
       "the program closed descriptor %d; the compute limit holds, but this process can no longer "
       "take turns with others",

@@ -37,8 +37,7 @@ class PageFile final : public PageStore {
   bool is_still_open();
 
   int fd_ = -1;
-  dev_t device_ = 0;
-  ino_t inode_ = 0;
+  std::pair<dev_t, ino_t> identity_;
   // Only the kernel ever looks through this mapping: where we would get SIGBUS, it gets EFAULT.
   const void* bell_ = nullptr;
 };

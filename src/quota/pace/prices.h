@@ -38,12 +38,10 @@ struct Price {
   void doubt(bool overran) {
     if (overran) erratic_for = std::max(erratic_for, 8);
     doubts = std::max<Nanos>(0, doubts + (overran ? kMillisecond : -mean / 2));
-    if (doubts < 16 * kMillisecond) return;
-    doubts = 0;
-    on_trial = 16;
+    if (doubts >= 16 * kMillisecond) on_trial = 16;
   }
   void learn(Nanos time) {
-    on_trial = std::max(0, on_trial - 1);
+    if (on_trial != 0 && --on_trial == 0) doubts = 0;
     waits_for = std::max(0, waits_for - 1);
     erratic_for = time >= kLongKernel ? 10'000 : std::max(0, erratic_for - 1);
     least = runs == 0 ? time : std::min(time, least + least / 64 + 1);
@@ -54,9 +52,9 @@ struct Price {
   }
 };
 
+// A new record may displace another.
 class Prices {
  public:
-  // A new record may displace another.
   Price& operator[](KernelKey key) {
     for (std::size_t probe = 0; probe < kProbes; ++probe) {
       Price& record = records_[(key + probe) % records_.size()];

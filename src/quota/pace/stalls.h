@@ -26,14 +26,14 @@ class Stalls {
   // lasts until all of that has finished, and a kernel is reported as soon as it is overdue at all.
   void report(int siblings, Nanos polled_at) {
     if (!meter_.has_stalled()) stalled_since_.reset();
-    const auto [overdue, usual] = meter_.slowest();
+    const Nanos overdue = meter_.overdue();
     if (overdue > kStall) {
       meter_.mark_stalled();
       if (!stalled_since_) stalled_since_ = polled_at - overdue;
     }
     if (overdue <= 0 || !stalled_since_) return;
     // Kernels that wait for each other end at nearly the same moment, or in turn if on one GPU.
-    const Nanos skew = 100 * kMicrosecond + siblings * (kHardwareSlice + usual);
+    const Nanos skew = 100 * kMicrosecond + siblings * (kHardwareSlice + meter_.usual());
     board_.overdue.store(polled_at - *stalled_since_, kRelaxed);
     board_.outlasted.store(polled_at - skew, kRelaxed);
     board_.reported_at.store(reported_at_ = polled_at, kRelaxed);

@@ -47,9 +47,7 @@ class Strangers {
 
   Nanos observed_at_ = 0;
   std::uint64_t measured_ = 0;
-  double own_ = 0;
-  double unpaced_ = 0;
-  double busy_ = 0;
+  double own_ = 0, unpaced_ = 0, busy_ = 0;
   double factor_ = 1;
 };
 

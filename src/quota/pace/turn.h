@@ -155,10 +155,7 @@ class Turn {
   std::optional<Precedence> waiting_;
   Nanos waiting_since_ = 0;
   Nanos looked_at_ = 0;
-  Nanos rival_seen_at_ = 0;
-  Nanos waker_seen_at_ = 0;
-  Nanos elder_seen_at_ = 0;
-  Nanos visitor_seen_at_ = 0;
+  Nanos rival_seen_at_ = 0, waker_seen_at_ = 0, elder_seen_at_ = 0, visitor_seen_at_ = 0;
 };
 
 }  // namespace gpuslice::quota::pace

@@ -39,13 +39,7 @@ struct Precedence {
 // One process that has launched of late, or is about to.
 struct Seat {
   // A process from a release that had no visits lacks kKnowsVisits, and is an *elder*.
-  enum Flag : std::uint16_t {
-    kWaiting = 1,
-    kHolding = 2,
-    kBusy = 4,
-    kKnowsVisits = 8,
-    kLight = 16
-  };
+  enum Flag : std::uint8_t { kWaiting = 1, kHolding = 2, kBusy = 4, kKnowsVisits = 8, kLight = 16 };
 
   std::uint32_t job;
   std::uint32_t process;
