@@ -101,6 +101,13 @@ class Patterns:
             for stepper, steps in zip(pair, self.steps(limiter, *pair, seconds=seconds)):
                 name = f"Launches of {first} and {second} ms at 30:70: the {stepper.percent}"
                 yield share(name, self.percent(stepper, steps), stepper.percent or 0)
+        if self.is_short:
+            return
+        four = [Stepper(10, 1, 300_000), Stepper(20, 1, 60_000), Stepper(30, 1, 150_000)]
+        four.append(Stepper(40, 100, 1000))
+        for stepper, steps in zip(four, self.steps(limiter, *four, seconds=20)):
+            name = f"Launches of 300, 60, 150 and 1 ms at 10:20:30:40: the {stepper.percent}"
+            yield share(name, self.percent(stepper, steps), stepper.percent or 0)
 
     def tiny_kernels(self, limiter: Limiter) -> Iterator[Figure]:
         quarter, roomy = (Stepper(percent, 2000, 5, host_us=6) for percent in (25, 90))
@@ -157,16 +164,16 @@ class Patterns:
             )
             yield Figure(f"{name}: the longest step", steps.lengths()[-1] / explained, most=3)
 
-    def train(self, limiter: Limiter, *jobs: tuple[int | None, str]) -> list[Run]:
-        """Each job is a limit and train.py's workloads. They start each workload together."""
+    def train(self, *jobs: tuple[Limiter, int | None, str], seconds: float = 0) -> list[Run]:
+        """Each job is a limiter, a limit and train.py's workloads, which they start together."""
         meeting = self.site.directory()
-        processes = [2 if names == "ddp" else 1 for _, names in jobs]
+        processes = [2 if names == "ddp" else 1 for *_, names in jobs]
         words = (sys.executable, "-B", str(HERE / "train.py"), str(meeting), str(sum(processes)))
         started = []
-        for (percent, names), count in zip(jobs, processes):
-            commands = ((*words, str(self._seconds), names),) * count
-            job = Job(commands, percent, gpus=count, gib=3 if names in ("eager", "graph") else 7)
-            started.append(Run(self.site, limiter, job))
+        for (limiter, percent, names), count in zip(jobs, processes):
+            commands = ((*words, str(seconds or self._seconds), names),) * count
+            gib = 3 if names in ("alternating", "graph") else 7
+            started.append(Run(self.site, limiter, Job(commands, percent, gpus=count, gib=gib)))
         return [run.finish() for run in started]
 
     def pytorch(self, limiter: Limiter) -> Iterator[Figure]:
@@ -176,9 +183,9 @@ class Patterns:
         def alone(limiter: Limiter, percent: int | None, names: str) -> dict[str, float]:
             key = (Job(((names,),)),)
             if limiter is not bare:
-                return rates(self.train(limiter, (percent, names))[0], names)
+                return rates(self.train((limiter, percent, names))[0], names)
             if key not in self._bare_runs:
-                self._bare_runs[key] = self.train(bare, (None, names))
+                self._bare_runs[key] = self.train((bare, None, names))
             return rates(self._bare_runs[key][0], names)
 
         usual = alone(bare, None, "eager,graph,large")
@@ -195,23 +202,29 @@ class Patterns:
             "PyTorch at 25%: a large eager step", 100 * quarter["large"] / usual["large"], 25
         )
 
-        roomy = quarter if limiter is bare else alone(limiter, 99, "eager")
-        yield Figure(
-            "PyTorch at 99%: the small eager step, times bare",
-            usual["eager"] / roomy["eager"],
-            most=1.05,
+        runs = self.train(
+            (limiter, 99, "alternating"), (bare, None, "alternating"), seconds=2 * self._seconds
         )
+        roomy, plain = side_by_side([run.steps("alternating") for run in runs], WARM_UP)
+        name = "PyTorch at 99%: the small eager step, times bare"
+        yield Figure(name, median(roomy) / median(plain), most=1.05)
 
         pair = ((30, "graph"), (70, "large"))
-        runs = self.train(limiter, *pair)
+        runs = self.train(*((limiter, percent, name) for percent, name in pair))
         together = side_by_side([run.steps(name) for run, (_, name) in zip(runs, pair)], WARM_UP)
         for (percent, name), steps in zip(pair, together):
             yield share(f"PyTorch at 30:70: {name}", 100 * steps.rate() / usual[name], percent)
 
         if len(self.site.gpus) > 1 and not self.is_short:
-            explained = 2 / alone(bare, None, "ddp")["ddp"]
-            step = 1 / alone(limiter, 50, "ddp")["ddp"]
-            yield Figure("PyTorch's DDP at 50%: times twice bare", step / explained, 0.85, 1.25)
+            plain_step = 1 / alone(bare, None, "ddp")["ddp"]
+            for percent in (25, 50, 75):
+                explained = plain_step * 100 / percent
+                (run,) = self.train((limiter, percent, "ddp"), seconds=2 * self._seconds)
+                (steps,) = side_by_side([run.steps("ddp")], WARM_UP)
+                name = f"PyTorch's DDP at {percent}%"
+                mean = 1 / steps.rate() / explained
+                yield Figure(f"{name}: times what that explains", mean, 0.85, 1.25)
+                yield Figure(f"{name}: the longest step", steps.lengths()[-1] / explained, most=3)
 
 
 NAMES = ("long_launches", "tiny_kernels", "host_bound", "server", "ranks", "pytorch")

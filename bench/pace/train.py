@@ -3,7 +3,8 @@
     train.py DIRECTORY PROCESSES SECONDS NAME[,NAME...]
 
 So many processes are given the same directory, and start each workload together. The workload `ddp`
-needs two, and a GPU for each.
+needs two, and a GPU for each. In `alternating` the processes take turns at the small eager step, so
+that each has the GPU to itself and all see the same changes in the CPU's speed.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from typing import Any, Callable
 import torch
 
 PROGRAM = runpy.run_path(str(Path(__file__).resolve().parents[2] / "tests/gpu/programs/pytorch.py"))
+TURN = 0.2
 
 
 def take_number(directory: Path, name: str) -> int:
@@ -40,6 +42,12 @@ def wait_for_all(directory: Path, name: str, processes: int) -> None:
         time.sleep(0.005)
 
 
+def wait_for_turn(rank: int, processes: int) -> None:
+    into_turn = (time.monotonic() - rank * TURN) % (processes * TURN)
+    if into_turn > TURN * 0.8:  # The rest is for the last step to end in.
+        time.sleep(processes * TURN - into_turn)
+
+
 def data_parallel(directory: Path, rank: int) -> Callable[[], Any]:
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     torch.cuda.set_device(rank)
@@ -57,7 +65,8 @@ def main() -> None:
     directory, processes, seconds = Path(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3])
     rank = take_number(directory, "rank")
     for place, name in enumerate(sys.argv[4].split(",")):
-        step = data_parallel(directory, rank) if name == "ddp" else PROGRAM["workload"](name)
+        workload = "eager" if name == "alternating" else name
+        step = data_parallel(directory, rank) if name == "ddp" else PROGRAM["workload"](workload)
         for _ in range(3):
             step()
         torch.cuda.synchronize()
@@ -65,6 +74,8 @@ def main() -> None:
         end = time.monotonic() + seconds
         last = directory / f"last{place}"
         for count in itertools.count():
+            if name == "alternating":
+                wait_for_turn(rank, processes)
             began = time.monotonic()
             # A rank names the last step before it runs it, and so before the other can finish it.
             if began > end and name == "ddp" and rank == 0:
