@@ -41,7 +41,8 @@ struct Price {
     if (doubts >= 16 * kMillisecond) on_trial = 16;
   }
   void learn(Nanos time) {
-    if (on_trial != 0 && --on_trial == 0) doubts = 0;
+    if (on_trial == 1) doubts = 0;
+    on_trial = std::max(0, on_trial - 1);
     waits_for = std::max(0, waits_for - 1);
     erratic_for = time >= kLongKernel ? 10'000 : std::max(0, erratic_for - 1);
     least = runs == 0 ? time : std::min(time, least + least / 64 + 1);
