@@ -14,8 +14,7 @@ class ExitWatch {
       Fd handle = process.watch();
       if (!handle) return process.alive() ? void() : loop.post(on_exit);
       watch_ = loop.when_readable(handle.get(), [this, on_exit] {
-        if (!Deadline(0ms).wait_for(handle_.get(), POLLIN)) return;  // a false alarm
-        has_fired_ = true;
+        if (!has_ended()) return;  // a false alarm
         watch_.reset();
         on_exit();
       });
@@ -26,13 +25,15 @@ class ExitWatch {
   ExitWatch& operator=(const ExitWatch&) = delete;
 
   // With a handle this takes no descriptor, so a job's end can relieve a shortage of them.
-  bool has_ended() const { return handle_ ? has_fired_ : !process_.alive(); }
+  // It asks the kernel, since a call that was made after the end can reach the loop before it.
+  bool has_ended() const {
+    return handle_ ? Deadline(0ms).wait_for(handle_.get(), POLLIN) : !process_.alive();
+  }
 
  private:
   Process process_;
   Fd handle_;
   Watch watch_;
-  bool has_fired_ = false;
 };
 
 }  // namespace gpuslice
