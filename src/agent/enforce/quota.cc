@@ -32,12 +32,15 @@ void hand_over(const std::string& path, const Slice& slice, mode_t for_anybody =
   if (!done) throw_errno("hand over", path);
 }
 
-// With a place for an MPS daemon that the job may start, so that no other job finds that daemon.
+// The place for an MPS daemon that the job may start, so that no other job finds that daemon.
+std::string own_mps_directory(const Slice& slice) {
+  return slice.directory + "/" + ledger::kOwnMpsDirectory;
+}
+
 void provide_directory(const Slice& slice) {
   make_directory(slice.directory, 0755);
-  const std::string own_mps = slice.directory + "/" + ledger::kOwnMpsDirectory;
-  make_directory(own_mps, 0755);
-  hand_over(own_mps, slice, 0777);
+  make_directory(own_mps_directory(slice), 0755);
+  hand_over(own_mps_directory(slice), slice, 0777);
 }
 
 void tell_its_pid(const Fd& asker) {
@@ -62,6 +65,7 @@ void QuotaEnforcer::restore() {
   for (RunningSlice& running : node_.slices) {
     provide_ledger(running);
     provide_pid_socket(running.slice());
+    if (!identity_of(own_mps_directory(running.slice()))) provide_directory(running.slice());
   }
 }
 

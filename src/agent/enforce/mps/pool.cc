@@ -109,7 +109,8 @@ void MpsPool::catch_up() {
 
 void MpsPool::restore() {
   for (const Group& group : groups_) {
-    if (!group.working && !identity_of(group.managed.record_path())) group.managed.save();
+    const bool is_being_written = group.working && group.state != State::kRunning;
+    if (!is_being_written && !identity_of(group.managed.record_path())) group.managed.save();
   }
 }
 
