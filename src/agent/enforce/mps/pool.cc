@@ -1,7 +1,6 @@
 // What the pool does. What it says about itself is in pool_view.cc.
 #include "agent/enforce/mps/pool.h"
 
-#include "agent/enforce/mps/drain.h"
 #include "agent/lifecycle/records.h"
 #include "agent/observe/probe.h"
 #include "agent/state_files.h"
@@ -393,7 +392,7 @@ Drain MpsPool::drain_for(const Slice& slice, Milliseconds how_long) {
   Group* group = slice.mode == Mode::kOverlap ? group_on(slice.grants.front().gpu) : nullptr;
   if (group == nullptr || group->state != State::kRunning) return {};
   group->ignore_reports_until = loop_.in(how_long);
-  return drain_through(group->managed.daemon, slice.name);
+  return steps_.drain(group->managed.daemon, slice.name);
 }
 
 }  // namespace gpuslice

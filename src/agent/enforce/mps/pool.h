@@ -7,6 +7,7 @@
 #include <list>
 #include <map>
 
+#include "agent/enforce/mps/drain.h"
 #include "agent/enforce/mps/steps.h"
 #include "agent/lifecycle/running_slices.h"
 #include "agent/observe/monitored_gpu.h"
@@ -18,6 +19,7 @@ namespace gpuslice {
 struct DaemonSteps {
   std::function<nvidia::Gpu(const GpuUuid&)> handle_of;
   Callback require_programs = mps::require_programs;
+  std::function<Drain(const mps::Daemon&, const std::string& slice_name)> drain = drain_through;
   std::function<void(ManagedDaemon&, bool with_client)> bring_up = &ManagedDaemon::bring_up;
   std::function<void(ManagedDaemon&)> prove = &ManagedDaemon::prove;
   std::function<void(ManagedDaemon&)> check = &ManagedDaemon::check;
