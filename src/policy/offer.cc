@@ -105,8 +105,12 @@ std::string describe_free(Bytes free, const GpuState& gpu_state) {
 }  // namespace
 
 Bytes usable_memory(const GpuState& gpu_state) {
-  return std::max<Bytes>(0,
-                         gpu_state.usable - (gpu_state.mps ? gpu_state.mps_memory.value_or(0) : 0));
+  Bytes server = gpu_state.mps ? gpu_state.mps_memory.value_or(0) : 0;
+  // A daemon that has failed under its jobs is started again, and will want its room back.
+  if (!gpu_state.mps && gpu_state.has(Mode::kOverlap)) {
+    server = gpu_state.mps_memory.value_or(kGuessedMpsMemory);
+  }
+  return std::max<Bytes>(0, gpu_state.usable - server);
 }
 
 bool displaces_mps(const GpuState& gpu_state, bool whole, const Policy& policy) {

@@ -80,7 +80,9 @@ void RunningSlice::read_ledger() {
   for (std::size_t i = 0; i < occupancy.size(); ++i) {
     believable_[i] =
         slice().enforced() ? std::max(believable_[i], slice().grants[i].memory) : INT64_MAX;
-    occupancy[i].used = usage_.intact ? static_cast<Bytes>(usage_.gpus[i].memory) : 0;
+    if (usage_.intact || attached_.empty())
+      occupancy[i].charged = static_cast<Bytes>(usage_.gpus[i].memory);
+    occupancy[i].used = occupancy[i].charged;
     occupancy[i].peak = std::max(occupancy[i].peak, static_cast<Bytes>(usage_.gpus[i].peak_memory));
   }
   measure_compute();

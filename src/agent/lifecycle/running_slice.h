@@ -22,8 +22,9 @@ struct Escape {
 
 // What the survey found on one of the job's GPUs.
 struct Occupancy {
-  Bytes used = 0;  // by the ledger, and by escapes
-  Bytes held = 0;  // by NVML, as far as it can tell whose processes are whose
+  Bytes charged = 0;  // by the ledger, when that could last be read
+  Bytes used = 0;     // that, and what escapes have
+  Bytes held = 0;     // by NVML, as far as it can tell whose processes are whose
   Bytes peak = 0;
   std::optional<Compute> compute_used;
   SteadyCharge unproven;  // what is put down to the job on its ledger's word alone

@@ -60,6 +60,7 @@ void MonitoredGpu::note_xid(std::string description) {
 
 void MonitoredGpu::try_recovery(const GpuState& gpu_state) {
   if (xid_.empty() || !read_failure_.empty() || !loop_.has_reached(next_recovery_)) return;
+  if (is_too_soon_for_probe(gpu_state)) return;
   const bool locked_out = gpu_state.is_exclusive() && (gpu_state.mps || !gpu_state.tenants.empty());
   if (locked_out || !has_room_for_probe(gpu_state)) {
     // No context can be tried. Quiet, and NVML answering, are all the evidence there is.

@@ -20,6 +20,7 @@ class MonitoredGpu {
   void begin_read(bool with_utilization, Awaited& awaited);
   void finish_read();
   const DeviceSource::Sample& sample() const { return sample_; }  // the last that succeeded
+  bool has_answered() const { return read_failure_.empty(); }     // in this round
 
   // Why the GPU takes no jobs; empty if it is healthy.
   std::string fault() const;

@@ -8,6 +8,15 @@
 #include "nvidia/driver.h"
 
 namespace gpuslice {
+namespace {
+
+constexpr Bytes kServerAndContext = 1536 * kMiB;
+
+Bytes ungranted(const GpuState& gpu_state) {
+  return gpu_state.usable - gpu_state.sum(&Tenant::memory);
+}
+
+}  // namespace
 
 void run_probe(const std::vector<GpuUuid>& gpus, const std::optional<std::string>& pipe_directory,
                const std::optional<Credentials>& account) {
@@ -35,10 +44,13 @@ void run_probe(const std::vector<GpuUuid>& gpus, const std::optional<std::string
 }
 
 bool has_room_for_probe(const GpuState& gpu_state) {
-  constexpr Bytes kServerAndContext = 1536 * kMiB;
   return gpu_state.tenants.empty() ||
-         (gpu_state.usable - gpu_state.sum(&Tenant::memory) >= kServerAndContext &&
+         (ungranted(gpu_state) >= kServerAndContext &&
           gpu_state.sum(&Tenant::processes) < gpu_state.mps_client_limit);
+}
+
+bool is_too_soon_for_probe(const GpuState& gpu_state) {
+  return gpu_state.draining > 0 && ungranted(gpu_state) - gpu_state.draining < kServerAndContext;
 }
 
 int probe_main(bool make_contexts) {

@@ -17,6 +17,8 @@ void run_probe(const std::vector<GpuUuid>& gpus, const std::optional<std::string
 
 // A probe takes memory and a client slot, which must not come out of any running job's slice.
 bool has_room_for_probe(const GpuState& gpu_state);
+// Memory is still draining, and a probe or an MPS server would take a running job's in its place.
+bool is_too_soon_for_probe(const GpuState& gpu_state);
 
 // The other end. Prints the UUID of each GPU that CUDA shows.
 int probe_main(bool make_contexts);

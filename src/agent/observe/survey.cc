@@ -68,14 +68,18 @@ void Survey::match_ledgers_on(const MonitoredGpu& gpu) {
   }
   findings.footprint = enforcer_.footprint_on(uuid);
   const auto has_left = [&](const auto& entry) { return !unclaimed.contains(entry.first); };
-  if (std::erase_if(findings.listed_since, has_left) > 0 || findings.footprint.in_flux) {
+  if (std::erase_if(findings.unclaimed_since, has_left) > 0 || findings.footprint.in_flux) {
     expect_release(uuid);
   }
-  for (const auto& [pid, process] : unclaimed) findings.listed_since.emplace(pid, loop_.now());
+  for (const auto& [pid, process] : unclaimed) findings.unclaimed_since.emplace(pid, loop_.now());
 
   findings.server = claim(unclaimed, findings.footprint.server.value_or(0));
   if (findings.server > 0) findings.mps_memory = findings.server;
   findings.credit = credit_ledgers(uuid, unclaimed);
+  // A job's process can die between the two readings, and is not then a stranger of long standing.
+  for (auto& [pid, since] : findings.unclaimed_since) {
+    if (!unclaimed.contains(pid)) since = loop_.now();
+  }
 
   std::vector<pid_t> rest;
   for (const auto& [pid, process] : unclaimed) {
@@ -194,7 +198,7 @@ void Survey::account_for_the_rest_on(const MonitoredGpu& gpu) {
     if (process.may_be_several()) continue;
     all_unseen += process.memory;
     if (!findings.footprint.in_flux &&
-        loop_.since(findings.listed_since.at(pid)) > Residue::kSettleTime) {
+        loop_.since(findings.unclaimed_since.at(pid)) > Residue::kSettleTime) {
       long_unseen += process.memory;
     }
   }
@@ -207,10 +211,14 @@ void Survey::account_for_the_rest_on(const MonitoredGpu& gpu) {
     figureless -= server ? 0 : 1;
   }
   const Bytes slack = kDriverSlack + credit.managed + (figureless > 0 ? 0 : credit.uncharged);
-  findings.residue.bound(unexplained + reading.moved + credit.fresh - slack);
-  findings.residue.observe(
-      findings.residue.beyond_slack(unexplained, slack, all_unseen - credit.nameless),
-      long_unseen - credit.nameless, loop_.now());
+  if (gpu.has_answered()) {
+    findings.residue.bound(unexplained + reading.moved + credit.fresh - slack);
+    findings.residue.observe(
+        findings.residue.beyond_slack(unexplained, slack, all_unseen - credit.nameless),
+        long_unseen - credit.nameless, loop_.now());
+  } else {  // An old reading is no proof that the memory of those who have died since is free.
+    findings.residue.expect_release(loop_.now());
+  }
 
   // The rest may be ours under another name, so show only those that the lasting memory covers.
   Bytes covered = findings.residue.lasting();

@@ -136,6 +136,13 @@ void MpsPool::step(Group& group, const std::function<void(ManagedDaemon&)>& work
   group.working = true;
 }
 
+bool MpsPool::waits_for_memory(const std::vector<GpuUuid>& gpus, GpuStates gpu_states) {
+  const bool waits = std::ranges::any_of(
+      gpus, [&](const GpuUuid& gpu) { return is_too_soon_for_probe(state_of(gpu, gpu_states)); });
+  if (waits) next_look_ = loop_.after(25ms, wake_);  // The driver gives no event for freed memory.
+  return waits;
+}
+
 void MpsPool::start(const std::vector<GpuUuid>& gpus, const Credentials& owner,
                     GpuStates gpu_states) {
   const Credentials runner = settings_.multi_user ? Credentials{geteuid(), getegid()} : owner;
@@ -150,6 +157,7 @@ void MpsPool::start(const std::vector<GpuUuid>& gpus, const Credentials& owner,
     record.gpus.push_back({gpu});
     with_client = with_client && has_room_for_probe(state_of(gpu, gpu_states));
   }
+  if (waits_for_memory(gpus, gpu_states)) return;
   Group& group = add(std::move(record));
   log("{}: starting", label(group.managed));
   step(
@@ -269,6 +277,7 @@ void MpsPool::weigh_reports(Group& group, GpuStates gpu_states) {
     return has_room_for_probe(state_of(gpu, gpu_states));
   };
   if (std::all_of(group.gpus.begin(), group.gpus.end(), has_room)) {
+    if (waits_for_memory(group.gpus, gpu_states)) return;
     group.reports.clear();
     ++group.doubts;
     return step(group, steps_.prove, [this, &group, report](const Failure& failure) {

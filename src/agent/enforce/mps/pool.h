@@ -89,6 +89,7 @@ class MpsPool final : public Enforcer {
   void adopt(protocol::DaemonRecord record);
   bool has_gpu_of(const protocol::DaemonRecord& record) const;
   Group& add(protocol::DaemonRecord record);  // It must have one.
+  bool waits_for_memory(const std::vector<GpuUuid>& gpus, GpuStates gpu_states);
   void start(const std::vector<GpuUuid>& gpus, const Credentials& owner, GpuStates gpu_states);
   bool is_ready_for(const Plan& plan, const Credentials& owner, const Policy& policy,
                     GpuStates gpu_states);
@@ -121,6 +122,7 @@ class MpsPool final : public Enforcer {
   MpsSettings settings_;
   int generation_ = 0;
   Moment applying_until_;
+  Watch next_look_;
   bool winding_down_ = false;
   std::list<Group> groups_;
   std::map<GpuUuid, Trouble> troubles_;
