@@ -93,8 +93,9 @@ void Agent::act() {
   if (!exit_ && !admission_.empty()) files_.restore();
   std::vector<GpuState> gpu_states = survey_.gpu_states();
   if (!config_.is_applied()) {
-    // Whether the new settings hold up grants depends on what they set off.
-    enforcers_.maintain(gpu_states);
+    // Whether the new settings hold up grants depends on what they set off. But until the pass, the
+    // states lack the requests that are being got ready, and the enforcers would undo that work.
+    if (!admission_.is_preparing()) enforcers_.maintain(gpu_states);
     if (enforcers_.has_applied(gpu_states)) config_.mark_applied();
   }
   if (!exit_) admission_.pass(gpu_states);

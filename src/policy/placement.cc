@@ -69,9 +69,11 @@ auto rank(const Candidate& candidate, const Demand& demand, const Policy& policy
   const Bytes sixteenths_lost =
       demand.memory ? 0 : gpu_state.unmanaged * 16 / std::max(gpu_state.total, kMiB);
   const bool starts_or_stops_mps = gpu_state.mps.has_value() == (other == Mode::kOverlap);
+  // Getting a GPU ready changes how it ranks, and a request that moved for that might never settle.
+  const bool is_a_move = std::ranges::count(policy.admitted_to, gpu_state.gpu) == 0;
   return std::tuple(policy.tired_of_draining && !candidate.offer.available_now,
                     starves_a_job(candidate.offer.grant.compute, candidate.choice.mode, gpu_state),
-                    gpu_state.has(other), candidate.choice.is_fallback, sixteenths_lost,
+                    gpu_state.has(other), candidate.choice.is_fallback, is_a_move, sixteenths_lost,
                     candidate.offer.left_over, starts_or_stops_mps, gpu_state.index);
 }
 

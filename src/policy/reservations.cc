@@ -20,7 +20,12 @@ bool would_fit_if_empty(const Waiter& waiter, GpuState gpu_state) {
 
 bool could_use(const Waiter& waiter, const GpuState& gpu_state,
                std::span<const GpuState> gpu_states) {
-  const std::vector<const GpuState*> selected = select_gpus(waiter.demand, gpu_states);
+  std::vector<const GpuState*> selected;
+  try {
+    selected = select_gpus(waiter.demand, gpu_states);
+  } catch (const Error&) {
+    return false;  // It waits for a GPU that is missing, and until then has no use for the rest.
+  }
   return std::count(selected.begin(), selected.end(), &gpu_state) > 0 &&
          would_fit_if_empty(waiter, gpu_state);
 }
@@ -68,7 +73,7 @@ std::vector<KeptRoom> Reservations::kept() const {
 
 void Reservations::restore(const KeptRoom& room, Waiter holder) {
   last_turn_[holder.policy.uid] = ++turns_;
-  holds_[room.gpu] = {std::move(holder), room.since};
+  holds_[room.gpu] = {std::move(holder), turns_, room.since};
 }
 
 void Reservations::reserve(std::span<GpuState> gpu_states) const {
@@ -100,10 +105,28 @@ bool Reservations::assign(std::vector<Waiter> waiters, std::span<const GpuState>
       return could_use(waiter, gpu_state, gpu_states);
     });
     if (next == waiters.end()) continue;
-    holds_[gpu_state.gpu] = {*next};
     last_turn_[next->policy.uid] = ++turns_;
+    holds_[gpu_state.gpu] = {*next, turns_};
   }
-  return let_go;
+  return break_deadlocks(gpu_states) || let_go;
+}
+
+// Two requests that each need several GPUs could hold one each, and wait for each other for ever.
+// So among such requests, one whose turn came earlier takes over each GPU that it could use.
+bool Reservations::break_deadlocks(std::span<const GpuState> gpu_states) {
+  bool has_changed = false;
+  for (auto& [gpu, hold] : holds_) {
+    for (const auto& [other_gpu, other] : holds_) {
+      if (other.turn >= hold.turn || hold.holder.demand.count() == 1 ||
+          other.holder.demand.count() == 1 ||
+          !could_use(other.holder, state_of(gpu, gpu_states), gpu_states)) {
+        continue;
+      }
+      hold = {other.holder, other.turn, hold.kept_since};
+      has_changed = true;
+    }
+  }
+  return has_changed;
 }
 
 }  // namespace gpuslice

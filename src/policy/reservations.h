@@ -45,8 +45,11 @@ class Reservations {
  private:
   struct Hold {
     Waiter holder;
+    std::uint64_t turn = 0;             // in which the holder came by it
     std::optional<SliceId> kept_since;  // Later slices must fit beside the holder.
   };
+
+  bool break_deadlocks(std::span<const GpuState> gpu_states);
 
   std::map<GpuUuid, Hold> holds_;
   std::map<uid_t, std::uint64_t> last_turn_;

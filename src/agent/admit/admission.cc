@@ -21,6 +21,7 @@ Admission::Admission(const Node& node, Enforcer& enforcer, const Configurator& c
                      const Limits& limits, UserNames& names)
     : options_(node.options),
       loop_(node.loop),
+      gpus_(node.gpus),
       slices_(node.slices),
       wake_(node.wake),
       enforcer_(enforcer),
@@ -80,7 +81,8 @@ void Admission::submit(const CallerPtr& caller, Request request, bool is_standin
                                    .owner = owner,
                                    .leader = leader,
                                    .since = place ? place->since : timestamp_now(),
-                                   .give_up_at = give_up_at});
+                                   .give_up_at = give_up_at,
+                                   .has_returned = place.has_value()});
   ++pending_by_caller_[peer.uid];
   caller->on_hang_up([this, ticket] {
     finish(ticket, protocol::Done{});

@@ -37,6 +37,7 @@ class Admission {
   void refuse_all(const Error& error);
   // After a restart nothing is granted until the queue has formed again.
   bool is_resuming() const { return is_resuming_; }
+  bool is_preparing() const { return !preparing_.empty(); }
   void restore() { places_.restore(); }
   void note_departure(const GpuUuid& gpu);
 
@@ -51,7 +52,8 @@ class Admission {
     Credentials owner;
     std::optional<Process> leader;
     Timestamp since;
-    Moment give_up_at;  // on waiting for room
+    Moment give_up_at;          // on waiting for room
+    bool has_returned = false;  // The last agent had queued it.
     std::string reason;
     // While it has room, and waits for that to be got ready.
     std::optional<Moment> preparing_since;
@@ -97,6 +99,7 @@ class Admission {
 
   const AgentOptions& options_;
   Loop& loop_;
+  const MonitoredGpus& gpus_;
   RunningSlices& slices_;
   Callback wake_;
   Enforcer& enforcer_;

@@ -1,5 +1,6 @@
 // One pass over the pending requests: each is granted, refused, or left to wait.
 #include "agent/admit/admission.h"
+#include "agent/observe/monitored_gpu.h"
 #include "agent/state_files.h"
 #include "base/text.h"
 #include "policy/residue.h"
@@ -138,7 +139,13 @@ Placement Admission::plan_for(Ticket ticket, std::span<const GpuState> gpu_state
       !state_of(pending.admitted_to.front(), gpu_states).mps_problem.empty()) {
     for (const GpuUuid& gpu : pending.admitted_to) demand.gpus.push_back(gpu.text);
   }
-  return place(demand, gpu_states, policy_for(ticket));
+  Placement placement = place(demand, gpu_states, policy_for(ticket));
+  // The last agent thought that it could fit, so it may need a GPU that this one has yet to find.
+  if (auto* refusal = std::get_if<Refusal>(&placement);
+      refusal != nullptr && pending.has_returned && !gpus_.missing().empty()) {
+    refusal->may_pass = true;
+  }
+  return placement;
 }
 
 std::optional<Refusal> Admission::check_user_limit(const Pending& pending, const Plan& plan) {
