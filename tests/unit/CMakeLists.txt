@@ -10,4 +10,8 @@ target_compile_definitions(shared_formats_test PRIVATE
 
 add_unit_test(text_test SOURCES utf8_test.cc LIBRARIES gpuslice_ui)
 
-add_unit_test(capacity_test SOURCES capacity_test.cc LIBRARIES gpuslice_policy)
+add_unit_test(policy_test
+  SOURCES capacity_test.cc growth_test.cc residue_test.cc sharing_test.cc
+  LIBRARIES gpuslice_policy)
+
+add_subdirectory(agent)

@@ -4,9 +4,9 @@
 
 #include <random>
 
+#include "base/deadline.h"
 #include "base/error.h"
 #include "base/text.h"
-#include "policy/residue.h"
 
 namespace gpuslice {
 namespace {
@@ -62,45 +62,6 @@ TEST(Printable, KeepsTextAndSpellsOutWhatCouldDriveATerminal) {
   EXPECT_EQ(printable("naïve 模型 🚀"), "naïve 模型 🚀");
   EXPECT_EQ(printable("\x1b[2J\n\x7f"), R"(\x1b[2J\x0a\x7f)");
   EXPECT_EQ(printable("\xc2\x9b \xc0\x80 \xe6\xa8"), R"(\xc2\x9b \xc0\x80 \xe6\xa8)");
-}
-
-class ResidueTest : public testing::Test {
- protected:
-  void observe_for(Milliseconds length, Bytes unexplained) {
-    for (const auto end = now_ + length; now_ <= end; now_ += 500ms) {
-      residue_.observe(unexplained, 0, now_);
-    }
-  }
-
-  Residue residue_;
-  Clock::time_point now_ = Clock::time_point() + 1h;
-};
-
-TEST_F(ResidueTest, IsBelievedOnlyOnceItHasLastedAndForgottenAtOnce) {
-  observe_for(2s, kGiB);
-  EXPECT_EQ(residue_.passing(), kGiB);
-  observe_for(1s, 3 * kGiB);
-  EXPECT_EQ(residue_.lasting(), kGiB);
-  EXPECT_EQ(residue_.passing(), 2 * kGiB);
-  observe_for(0s, kMiB);
-  EXPECT_EQ(residue_.lasting(), kMiB);
-  EXPECT_EQ(residue_.passing(), 0);
-}
-
-TEST_F(ResidueTest, OfOneJobAfterAnotherIsDoubtedLonger) {
-  for (int job = 0; job < 8; ++job) {
-    residue_.expect_release(now_);
-    observe_for(1s, kGiB);
-  }
-  EXPECT_EQ(residue_.lasting(), 0);
-  now_ += 1h;
-  observe_for(0s, kGiB);
-  EXPECT_EQ(residue_.lasting(), 0);
-  for (int job = 0; job < 12; ++job) {
-    residue_.expect_release(now_);
-    observe_for(1s, kGiB);
-  }
-  EXPECT_EQ(residue_.lasting(), kGiB);
 }
 
 }  // namespace

@@ -1,0 +1,139 @@
+#include "model/model.h"
+
+#include "base/text.h"
+
+namespace gpuslice::rig {
+namespace {
+
+constexpr Milliseconds kTimeToRestoreFiles = 2100ms;
+
+void require(bool is_so, const std::string& otherwise) {
+  if (!is_so) throw std::logic_error(otherwise);
+}
+
+bool tells_of_missing_gpu(const std::string& refusal) {
+  return refusal.starts_with("there is no GPU") ||
+         refusal.find("GPUs were requested") != std::string::npos;
+}
+
+}  // namespace
+
+Model::Model(unsigned seed, Tally& tally)
+    : dice(seed),
+      machine({.gpus = dice.between(1, 3), .settings = any_settings()}),
+      tally_(tally) {}
+
+std::string Model::any_settings() {
+  return dice.one_of<std::string>({"", "mode: overlap", "mode: overlap, mps: {idleTimeout: 0}",
+                                   "mode: overlap, mps: {keepUp: true}",
+                                   "limits: {everyUser: {slices: 3}}"});
+}
+
+Job* Model::any_job(const std::function<bool(const Job&)>& suits) {
+  std::vector<Job*> suitable;
+  for (Job& job : machine.jobs) {
+    if (suits(job)) suitable.push_back(&job);
+  }
+  return suitable.empty() ? nullptr : dice.one_of(suitable);
+}
+
+void Model::undo_within(Milliseconds longest, Callback undo) {
+  undoings_.emplace(machine.loop.in(dice.up_to(longest)), std::move(undo));
+}
+
+bool Model::can_write_files() const {
+  return system_calls().is_well() && !machine.loop.lacks_watches;
+}
+
+void Model::note_removal() { files_owed_since_ = machine.loop.now(); }
+
+bool Model::could_lose_files(Ending ending) const {
+  return files_owed_since_ && (ending == Ending::kCrash || !can_write_files());
+}
+
+const Step& Model::choose_step() {
+  int total = 0;
+  for (const Step& step : all_steps()) total += step.weight;
+  int roll = dice.between(1, total);
+  return *std::ranges::find_if(all_steps(),
+                               [&](const Step& one) { return (roll -= one.weight) <= 0; });
+}
+
+void Model::step() {
+  const Step* step = &choose_step();
+  while (!step->take(*this)) step = &choose_step();
+  ++tally_[step->name];
+
+  // Most steps come in the middle of a round, or soon after one.
+  const bool could_write_files = can_write_files();
+  machine.wait(dice.up_to(dice.one_in(20) ? 2s : dice.one_in(3) ? 100ms : 2ms));
+  if (files_owed_since_ && !could_write_files) note_removal();
+  if (files_owed_since_ && machine.loop.since(*files_owed_since_) > kTimeToRestoreFiles) {
+    files_owed_since_.reset();
+  }
+  while (!undoings_.empty() && machine.loop.has_reached(undoings_.begin()->first)) {
+    undoings_.extract(undoings_.begin()).mapped()();
+  }
+  machine.jobs.remove_if([this](const Job& job) {
+    if (job.is_over()) close_books_on(job);
+    return job.is_over();
+  });
+}
+
+void Model::close_books_on(const Job& job) {
+  if (job.slice().id != 0) {
+    ++tally_[fmt::format("(granted {}, {})", job.was_queued() ? "from the queue" : "at once",
+                         name_of(job.slice().mode))];
+  }
+  if (job.refusal().empty()) return;
+  ++tally_["(refused)"];
+  // In a shortage a request is queued unjudged, and may yet be refused for a GPU that is missing.
+  if (tells_of_missing_gpu(job.refusal())) return;
+  require(!job.was_queued() || job.request().wait != kForever || job.was_told_to_stop(),
+          fmt::format("{} was dropped from the queue: {}", job.name(), job.refusal()));
+}
+
+void Model::wind_up() {
+  log("* winding up");
+  for (const auto& [when, undo] : std::exchange(undoings_, {})) undo();
+  system_calls().heal();
+  if (!machine.has_agent()) require(machine.start_agent(), "the agent does not start");
+  for (const Moment limit = machine.loop.in(10min); !machine.loop.has_reached(limit);) {
+    for (Job& job : machine.jobs) {
+      if (!job.is_asking()) job.end();
+    }
+    if (!machine.has_unanswered_calls()) break;
+    machine.wait(1s);
+  }
+  for (const QueuedStatus& queued : machine.status().queue) {
+    log("* {} still waits for {}: {}", queued.name, queued.wants, queued.reason);
+  }
+  for (const Job& job : machine.jobs) {
+    require(job.is_over(), job.name() + " has had no answer");
+    close_books_on(job);
+  }
+  require(!machine.has_unanswered_calls(), "a call has had no answer");
+  check_nothing_is_left();
+}
+
+void Model::check_nothing_is_left() {
+  machine.configure("mps: {idleTimeout: 0}");
+  machine.wait(1min);
+  const Status status = machine.status();
+  for (const SliceStatus& slice : status.slices) require(false, slice.name + " was never freed");
+  require(status.queued == 0, "the queue is not empty");
+  require(machine.mps.count() == 0, "an MPS daemon has been leaked");
+  for (const GpuStatus& gpu : status.gpus) {
+    require(gpu.memory_free == FakeGpu::kCapacity, fmt::format("GPU {} is not free", gpu.index));
+  }
+  const StateDirectory& state = machine.state;
+  for (const auto& path : {state.slice_records(), state.slices(false), state.daemon_records()}) {
+    std::vector<std::string> left = list_directory(path);
+    // The draft of a write that failed stays until the next agent starts.
+    std::erase_if(left, [](const std::string& name) { return name.ends_with(".new"); });
+    require(left.empty(), fmt::format("{} still has {}", path, join(left, ", ")));
+  }
+  require(machine.why_not_ready().empty(), "the agent is not ready");
+}
+
+}  // namespace gpuslice::rig
