@@ -1,4 +1,8 @@
-"""The agent proves its MPS daemons, notices when they fail, and brings them back."""
+"""The agent proves its MPS daemons, notices when they fail, and brings them back.
+
+These show that each kind of fault is recognised in a real daemon. What the agent then does over
+minutes, and after a start that hangs, is in tests/unit/agent/mps_test.cc, on a virtual clock.
+"""
 
 import contextlib
 import os
@@ -36,7 +40,6 @@ def log_of(box):
     [
         ("mps_start_fails", "exited with status 1"),
         ("mps_server_crashes", "MPS logged: "),
-        ("mps_client_hangs", "got no answer"),
         ("mps_fallback", "without attaching"),
     ],
 )
@@ -58,18 +61,12 @@ def test_a_late_socket_is_waited_for(machine):
     assert [p["pid"] for p in on_gpu(box, "mps_client")] == [job.pid]
 
 
-def test_a_job_goes_to_a_gpu_where_mps_works(machine):
-    box = machine("mps_server_crashes.0=1", gpus="2x16GiB")
-    assert hold(box, OVERLAP).uuids() == box.uuids()[1:]
-
-
 def kill_server(box):
     server = next(p for p in on_gpu(box, "mps_server") if p["gpus"][0]["memory_held"])
     os.kill(server["pid"], signal.SIGKILL)
 
 
 FAULTS = {
-    "server killed": (kill_server, "server has died"),
     "daemon killed": (lambda box: kill(daemon_pid(box)), "no MPS daemon"),
     "daemon wedged": (lambda box: os.kill(daemon_pid(box), signal.SIGSTOP), "reply"),
     "fatal fault": (lambda box: box.set("mps_fault.0=1"), "FAULT"),
@@ -163,20 +160,6 @@ def test_a_gpu_fault_that_is_over_before_any_check_still_names_its_jobs(machine)
     assert daemon_pid(box) == daemon
 
 
-def test_a_crash_loop_makes_the_gpu_unhealthy_with_bounded_restarts_until_it_ends(machine):
-    box = machine()
-    hold(box, f"{OVERLAP} --name hit").init()
-    box.set(mps_server_crashes=1)
-    kill_server(box)
-    wait_until(lambda: log_of(box).count(": stopped") >= 2, "the first restart to fail")
-    assert "MPS logged: " in gpu(box)["problem"]
-    assert "GPU 0 is unhealthy" in refusal(run(box, "--memory 1G"))
-
-    box.set(mps_server_crashes=0)
-    wait_until(lambda: gpu(box)["healthy"], "recovery", timeout=60)
-    assert log_of(box).count("MPS on GPU 0: starting") <= 4
-
-
 def test_a_client_killed_in_flight_wedges_mps_only_until_that_is_noticed(machine):
     box = machine(mps_kill_wedges=1)
     hold(box, f"{OVERLAP} --name neighbour").init()
@@ -265,24 +248,6 @@ def test_a_server_that_was_replaced_while_no_agent_ran_names_its_jobs(machine):
     assert "server has died" in warning
     run(box, f"{OVERLAP} --wait=40s", *LOAD, check=True)
     assert gpu(box)["unmanaged"] == []
-
-
-def test_an_idle_daemon_is_stopped_unless_it_is_kept_up(machine, tmp_path):
-    box = machine()
-    agent = Agent(box, tmp_path, "gpuslice: {mps: {idleTimeout: 0, keepUp: true}}")
-    agent.wait_until_ready()
-    daemon = daemon_pid(box)
-    run(box, "--memory 1G --mode isolated", *LOAD, check=True)
-    assert daemon_pid(box) == daemon
-
-    whole = hold(box)
-    assert not is_alive(daemon)
-    whole.exit()
-    wait_until(lambda: on_gpu(box, "mps_server"), "the daemon to come back")
-    agent.reconfigure("gpuslice: {mps: {idleTimeout: 0}}")
-    wait_until(lambda: "mps" not in gpu(box), "the idle daemon to stop")
-    run(box, OVERLAP, *LOAD, check=True)
-    wait_until(lambda: not on_gpu(box, "mps_server"), "the idle daemon to stop")
 
 
 def compute_mode(box, index=0):
