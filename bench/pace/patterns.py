@@ -202,12 +202,14 @@ class Patterns:
             "PyTorch at 25%: a large eager step", 100 * quarter["large"] / usual["large"], 25
         )
 
-        runs = self.train(
-            (limiter, 99, "alternating"), (bare, None, "alternating"), seconds=2 * self._seconds
-        )
-        roomy, plain = side_by_side([run.steps("alternating") for run in runs], WARM_UP)
+        # Two Python processes differ by a few percent even with no library, so take several pairs.
+        slowdowns = []
+        for _ in range(1 if self.is_short else 4):
+            runs = self.train((limiter, 99, "alternating"), (bare, None, "alternating"))
+            roomy, plain = side_by_side([run.steps("alternating") for run in runs], WARM_UP)
+            slowdowns.append(median(roomy) / median(plain))
         name = "PyTorch at 99%: the small eager step, times bare"
-        yield Figure(name, median(roomy) / median(plain), most=1.05)
+        yield Figure(name, statistics.fmean(slowdowns), most=1.05)
 
         pair = ((30, "graph"), (70, "large"))
         runs = self.train(*((limiter, percent, name) for percent, name in pair))
