@@ -86,7 +86,7 @@ void Process::watch() {
     engaged_ = governor_.announce();
     announce_at_ = now() + TurnPage::kAnnounceEvery;
     const Usage usage = sample_usage();
-    if (governor_.suspects_strangers(now())) governor_.observe(usage, now());
+    if (governor_.suspects_unpaced(now())) governor_.observe(usage, now());
   } else {
     governor_.tick();
     tick_at_ = machine_.after_sleep(governor_.next_tick());
@@ -102,7 +102,7 @@ Usage Process::sample_usage() {
     if (time == 0 || other.program_.gpu != program_.gpu) continue;
     const bool own = &other.job_ == &job_;
     (own ? usage.own : usage.unpaced) += static_cast<double>(time) / TurnPage::kAnnounceEvery;
-    if (!own) ++usage.stranger_count;
+    if (!own) ++usage.unpaced_count;
   }
   return usage;
 }

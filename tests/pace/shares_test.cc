@@ -246,12 +246,12 @@ TEST(NoLimit, SuchAJobIsLeftAloneUnlessAGuaranteeIsPresent) {
 }
 
 TEST(UnpacedPrograms, AJobDoesNotPayForAProgramThatTakesNoTurns) {
-  for (const Program& stranger : {Program{}, Program{.sync_every = 5, .pause = kLong}}) {
+  for (const Program& unpaced : {Program{}, Program{.sync_every = 5, .pause = kLong}}) {
     Machine machine;
     machine.add_job(percent(30), {});
     Job& outsider = machine.add_job(kNoLimit);
     outsider.has_library = false;
-    Process& process = machine.start(outsider, stranger);
+    Process& process = machine.start(outsider, unpaced);
     machine.run_for(kSecond);
     EXPECT_NEAR(machine.measure(4 * kSecond)[0], 30, 2);
     process.kill();

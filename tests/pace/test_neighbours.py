@@ -113,7 +113,7 @@ def test_a_damaged_page_neither_crashes_nor_wedges_nor_unlimits(machine, tmp_pat
             else:
                 page.unlink(missing_ok=True)
     for job in jobs:
-        assert job.receive() > least_seconds(200, 10) / 2  # Each may take the other for a stranger.
+        assert job.receive() > least_seconds(200, 10) / 2  # Each may take the other to be unpaced.
         assert job.exit() == 0
 
 

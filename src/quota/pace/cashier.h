@@ -7,8 +7,8 @@
 
 #include "quota/pace/account.h"
 #include "quota/pace/meter.h"
-#include "quota/pace/strangers.h"
 #include "quota/pace/turn.h"
+#include "quota/pace/unpaced_programs.h"
 
 namespace gpuslice::quota::pace {
 
@@ -58,7 +58,7 @@ class Cashier {
     book(sample.own.standing, -scale(sample.charged, length - own, length), unused);
 
     Price& price = prices_[sample.kernel];
-    const bool is_alone = turn_.crowd() == 0 && !strangers.are_present(now);
+    const bool is_alone = turn_.crowd() == 0 && !unpaced.are_present(now);
     const bool is_trusted = !visited && (is_alone || price.on_trial != 0) && price.waits_for == 0;
     if (sample.was_overdue && books_.stalls.has_ranks(now)) {
       // If the wait for the latest pass counted, each such wait would lengthen the next. But that
@@ -79,7 +79,7 @@ class Cashier {
     if (standing != Standing::kBorrowing) books_.account.credit.spend(used - prepaid);
   }
 
-  Strangers strangers;
+  UnpacedPrograms unpaced;
   Nanos visits = 0;       // what visitors have used, and has not been taken off any measurement
   Nanos set_back_at = 0;  // when another job's heavy work last stretched or long delayed this one's
 
@@ -102,7 +102,7 @@ class Cashier {
   Nanos own_part(Nanos time, Nanos now) const {
     const int own = 1 + turn_.company().busy_siblings;
     const Nanos part = turn_.is_contested() ? time * own / (own + turn_.company().busy_rivals)
-                                            : strangers.own_part(time, now);
+                                            : unpaced.own_part(time, now);
     return std::max(part, time / kGreatestDiscount);
   }
 

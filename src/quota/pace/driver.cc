@@ -82,7 +82,7 @@ std::optional<Usage> sample_usage(const Gpu& gpu, Nanos period) {
       usage.own += part;  // One that has ended may have been the job's.
     } else if (part > 0) {
       usage.unpaced += part;
-      ++usage.stranger_count;
+      ++usage.unpaced_count;
     }
   }
   return usage;

@@ -3,7 +3,7 @@
 
 #include "quota/gpu.h"
 #include "quota/pace/meter.h"
-#include "quota/pace/strangers.h"
+#include "quota/pace/unpaced_programs.h"
 #include "quota/real.h"
 
 namespace gpuslice::quota::pace {

@@ -51,12 +51,12 @@ class Governor {
   Nanos next_tick() const;
 
   // Whether NVML's view would help: the job is being held back, and no rival explains why.
-  bool suspects_strangers(Nanos now) const {
+  bool suspects_unpaced(Nanos now) const {
     return share_.is_fraction() && !turn_.is_contested() &&
-           (cashier_.strangers.are_present(now) || now - kept_out_at_ < kSecond);
+           (cashier_.unpaced.are_present(now) || now - kept_out_at_ < kSecond);
   }
   void observe(const Usage& usage, Nanos now) {
-    cashier_.strangers.observe(usage, books_.account.measured_ns, now);
+    cashier_.unpaced.observe(usage, books_.account.measured_ns, now);
   }
 
   // As TurnPage's and Meter's.

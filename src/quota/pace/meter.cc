@@ -6,7 +6,7 @@ namespace gpuslice::quota::pace {
 namespace {
 
 constexpr Nanos kSampleEvery = kMillisecond;
-constexpr Nanos kPatienceWithNewKernel = 25 * kMillisecond;
+constexpr Nanos kNewKernelTimeout = 25 * kMillisecond;
 // An event on an idle stream happens within this time of the call that records it.
 constexpr Nanos kPromptStart = 20 * kMicrosecond;
 constexpr Nanos kSlowCall = 50 * kMicrosecond;
@@ -172,7 +172,7 @@ void Meter::watch(Sample& sample, int crowd, Nanos now) {
   const Price& price = prices_[sample.kernel];
   const Nanos since = is_running ? sample.began : sample.first_since + 2 * sample.before.price;
   lane.slowest = sample.kernel;
-  const Nanos usual = price.runs == 0 ? kPatienceWithNewKernel : price.least;
+  const Nanos usual = price.runs == 0 ? kNewKernelTimeout : price.least;
   lane.overdue = now - since - (2 + crowd) * usual - crowd * kHardwareSlice;
   // Until the next poll can say more, a sample that is late is taken to be about to end.
   const Nanos ends = (is_running ? sample.began : now) + sample.own.price;

@@ -80,8 +80,8 @@ class GpuPacer {
     has_company_ = locked(&Governor::announce) && !share().is_fraction();
   }
 
-  void look_for_strangers(Nanos now) {
-    if (!locked(&Governor::suspects_strangers, now)) return;
+  void look_for_unpaced(Nanos now) {
+    if (!locked(&Governor::suspects_unpaced, now)) return;
     if (const std::optional<Usage> usage = sample_usage(gpu_, std::min(now - sampled_at_, kSecond)))
       locked(&Governor::observe, *usage, sampled_at_ = now);
   }
@@ -204,7 +204,7 @@ class Watcher {
         announce_at = now + TurnPage::kAnnounceEvery;
         for (GpuPacer& pacer : pacers()) {
           pacer.announce();
-          pacer.look_for_strangers(now);
+          pacer.look_for_unpaced(now);
           pacer.warn_if_starving(now);
         }
         if (is_engaged()) launch_gate.unpaced = UINT64_MAX;

@@ -2,8 +2,8 @@
 //
 // A kernel that runs far beyond its least time is *overdue*, and earns *passes*: held launches of
 // the same job go, whatever the credit and the turn, until it ends. They are charged like any
-// other. A long kernel looks just like one that waits, so patience grows with the job's debt. That
-// ends the passes for a long kernel, while one that does wait grows overdue faster than its debt.
+// other. A long kernel looks just like one that waits, so the timeout grows with the job's debt.
+// That ends the passes for a long kernel, but one that waits grows overdue faster than its debt.
 #pragma once
 
 #include "quota/pace/account.h"
@@ -43,14 +43,14 @@ class Stalls {
 
   // Whether a held launch gets a pass. If so, it must go.
   bool grant_pass(const Lane& lane, const Price& price, Nanos debt, bool is_resting, Nanos now) {
-    const Nanos patience = std::max<Nanos>(0, debt - (board_.has_ranks(now) ? kOverdraft : 0)) / 2;
+    const Nanos timeout = std::max<Nanos>(0, debt - (board_.has_ranks(now) ? kOverdraft : 0)) / 2;
     // The stream may be stuck on something that this thread does after its launches. In case it is
     // only slow, those passes come more slowly than their kernels could run.
     const Nanos spacing = price.key == lane.slowest ? std::min(lane.overdue / 2, kSecond)
                                                     : std::min(lane.overdue / 64, kNoteLife);
-    const bool is_stuck = lane.overdue > kStallOfOwnLane + patience &&
+    const bool is_stuck = lane.overdue > kStallOfOwnLane + timeout &&
                           now - passed_at_ >= std::max(spacing, 4 * price.mean);
-    if (!is_stuck && !is_awaited(lane, patience, is_resting, now)) return false;
+    if (!is_stuck && !is_awaited(lane, timeout, is_resting, now)) return false;
     passed_at_ = now;
     passed_waiter_ = price.waits_for != 0 || price.runs == 0;
     return true;
@@ -91,10 +91,10 @@ class Stalls {
 
   // A rank that goes further than the overdue kernel needs will in turn be left to spin. So in a
   // rest, passes stop at a kernel that has been seen to wait, until the other has outlasted it.
-  bool is_awaited(const Lane& lane, Nanos patience, bool is_resting, Nanos now) {
+  bool is_awaited(const Lane& lane, Nanos timeout, bool is_resting, Nanos now) {
     const Nanos reported_at = board_.reported_at.load(kRelaxed);
     if (!is_within(reported_at, kSlowestReport, now)) return false;
-    if (board_.overdue <= patience + (is_stalled() ? kStallOfOwnProcess : 0)) return false;
+    if (board_.overdue <= timeout + (is_stalled() ? kStallOfOwnProcess : 0)) return false;
     if (!is_stalled() && reported_at == reported_at_) return false;  // Its own, and over.
     const Nanos ends = std::max(passed_at_, is_stalled() ? lane.free_at : meter_.drains_at());
     const bool is_careful = is_stalled() || (is_resting && passed_waiter_);

@@ -1,6 +1,6 @@
 // Corrects for programs that use the GPU but take no turns. They stretch the job's events, and only
 // NVML can say by how much. Its samples are coarse and loosely specified, so they count only while
-// a stranger is among them, and never for more than that stranger could explain.
+// such a program is among them, and never for more than it could explain.
 #pragma once
 
 #include "quota/pace/units.h"
@@ -11,10 +11,10 @@ namespace gpuslice::quota::pace {
 struct Usage {
   double own;  // of all the job's processes
   double unpaced;
-  int stranger_count;
+  int unpaced_count;
 };
 
-class Strangers {
+class UnpacedPrograms {
  public:
   // `measured` is the job's running total of time between events.
   void observe(const Usage& usage, std::uint64_t measured, Nanos now) {
@@ -22,7 +22,7 @@ class Strangers {
     const double busy = static_cast<double>(measured - measured_) / static_cast<double>(period);
     observed_at_ = now;
     measured_ = measured;
-    if (usage.stranger_count == 0 || period <= 0 || period > kShelfLife) {
+    if (usage.unpaced_count == 0 || period <= 0 || period > kShelfLife) {
       own_ = unpaced_ = busy_ = 0;
       factor_ = 1;
       return;
@@ -31,7 +31,7 @@ class Strangers {
     unpaced_ = unpaced_ * kMemory + usage.unpaced;
     busy_ = busy_ * kMemory + busy;
     if (busy_ <= 0) return;
-    const double equal_turns = 1.0 / (1 + usage.stranger_count);
+    const double equal_turns = 1.0 / (1 + usage.unpaced_count);
     factor_ = std::min(1.0, std::max({own_ / busy_, 1 - unpaced_ / busy_, equal_turns}));
   }
 
