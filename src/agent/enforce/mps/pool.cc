@@ -99,6 +99,7 @@ void MpsPool::locate_gpus(Group& group) const {
 }
 
 void MpsPool::catch_up() {
+  spoken_for_.clear();
   for (const Callback& follow_up : std::exchange(finished_, {})) log_failure(failure_of(follow_up));
   if (gpus_known_ == gpus_.size()) return;
   // A GPU that was hung when the agent started may have a daemon at work.
@@ -356,38 +357,34 @@ void MpsPool::maintain(GpuStates gpu_states) {
 
 std::optional<std::string> MpsPool::prepare(const Plan& plan, const Credentials& owner,
                                             const Policy& policy, GpuStates gpu_states) {
-  if (is_ready_for(plan, owner, policy, gpu_states)) return std::nullopt;
-  return "MPS is starting or stopping";
-}
-
-// If not, sets about it.
-bool MpsPool::is_ready_for(const Plan& plan, const Credentials& owner, const Policy& policy,
-                           GpuStates gpu_states) {
   const std::vector<GpuUuid> gpus = sorted_gpus(plan.grants);
-  bool clear = true;
+  // Two requests that need different daemons would stop each other's for ever. So the first of a
+  // round that has to wait has the say on its GPUs.
+  const bool has_the_say =
+      std::ranges::none_of(gpus, [&](const GpuUuid& gpu) { return spoken_for_.contains(gpu); });
+  bool is_clear = true;
+  bool is_served = false;
   for (const GpuUuid& gpu : gpus) {
     Group* group = group_on(gpu);
     if (group == nullptr) continue;
-    if (plan.mode == Mode::kIsolated &&
-        !displaces_mps(state_of(gpu, gpu_states), plan.whole, policy)) {
+    const GpuState& gpu_state = state_of(gpu, gpu_states);
+    if (plan.mode == Mode::kIsolated && !displaces_mps(gpu_state, plan.whole, policy)) {
       // Until its server has been measured, the room that is left is not known.
-      clear = clear && group->state != State::kStarting;
+      is_clear = is_clear && group->state != State::kStarting;
       continue;
     }
-    const protocol::DaemonRecord& record = group->managed.record;
-    const bool suits = plan.mode == Mode::kOverlap && group->gpus == gpus && !is_outdated(*group) &&
-                       (record.multi_user || record.uid == owner.uid);
-    if (suits) {
-      return group->state == State::kRunning && group->verified_generation >= 0 &&
-             group->doubts == 0;
-    }
-    if (group->state == State::kRunning && !state_of(gpu, gpu_states).has(Mode::kOverlap))
+    is_clear = false;
+    const bool is_running = group->state == State::kRunning;
+    if (plan.mode == Mode::kOverlap && suits(*group, gpus, owner)) {
+      is_served = is_running && group->verified_generation >= 0 && group->doubts == 0;
+    } else if (has_the_say && is_running && !gpu_state.has(Mode::kOverlap)) {
       stop(*group);
-    clear = false;
+    }
   }
-  if (plan.mode == Mode::kIsolated) return clear;
-  if (clear) start(gpus, owner, gpu_states);
-  return false;
+  if (plan.mode == Mode::kIsolated ? is_clear : is_served) return std::nullopt;
+  if (has_the_say && is_clear) start(gpus, owner, gpu_states);
+  spoken_for_.insert(gpus.begin(), gpus.end());
+  return "MPS is starting or stopping";
 }
 
 void MpsPool::complete(Slice& slice) const {

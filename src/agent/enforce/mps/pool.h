@@ -91,8 +91,6 @@ class MpsPool final : public Enforcer {
   Group& add(protocol::DaemonRecord record);  // It must have one.
   bool waits_for_memory(const std::vector<GpuUuid>& gpus, GpuStates gpu_states);
   void start(const std::vector<GpuUuid>& gpus, const Credentials& owner, GpuStates gpu_states);
-  bool is_ready_for(const Plan& plan, const Credentials& owner, const Policy& policy,
-                    GpuStates gpu_states);
   void start_missing(GpuStates gpu_states);
   void tend(Group& group, GpuStates gpu_states);
   void check(Group& group);
@@ -106,6 +104,7 @@ class MpsPool final : public Enforcer {
   const Group* group_on(const GpuUuid& gpu) const;
   std::vector<RunningSlice*> jobs_of(const Group& group) const;
   bool is_outdated(const Group& group) const;
+  bool suits(const Group& group, const std::vector<GpuUuid>& gpus, const Credentials& owner) const;
   bool awaits_answer(const Group& group) const;
   bool is_needed(const GpuState& gpu_state) const;
   std::string why_unusable(const Device& device) const;
@@ -122,6 +121,7 @@ class MpsPool final : public Enforcer {
   MpsSettings settings_;
   int generation_ = 0;
   Moment applying_until_;
+  std::set<GpuUuid> spoken_for_;  // by requests that wait, in this round
   Watch next_look_;
   bool winding_down_ = false;
   std::list<Group> groups_;

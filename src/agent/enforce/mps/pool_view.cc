@@ -41,6 +41,13 @@ bool MpsPool::is_outdated(const Group& group) const {
          record.gpus.size() != group.gpus.size() || group.managed.unreachable;
 }
 
+bool MpsPool::suits(const Group& group, const std::vector<GpuUuid>& gpus,
+                    const Credentials& owner) const {
+  const protocol::DaemonRecord& record = group.managed.record;
+  return group.gpus == gpus && !is_outdated(group) &&
+         (record.multi_user || record.uid == owner.uid);
+}
+
 bool MpsPool::is_needed(const GpuState& gpu_state) const {
   const bool locks_out_a_job =
       (settings_.exclusive || gpu_state.exclusive) && gpu_state.has(Mode::kIsolated);
