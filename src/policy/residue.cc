@@ -8,7 +8,9 @@ namespace gpuslice {
 void Residue::observe(Bytes unexplained, Bytes at_least, Clock::time_point now) {
   // Across a long gap, two readings may well be the remains of two different processes.
   const bool same_rise = passing() > 0 && now - observed_at_ < kSettleTime;
-  latest_ = std::max<Bytes>(unexplained, 0);
+  // A job's new charge can hide what has lasted too, so that is forgotten only once it is surely
+  // gone.
+  latest_ = std::max({unexplained, std::min(lasting_, bound_), Bytes{0}});
   observed_at_ = now;
   if (!same_rise) risen_at_ = now;
   least_since_rise_ = same_rise ? std::min(least_since_rise_, latest_) : latest_;

@@ -76,9 +76,11 @@ void Survey::match_ledgers_on(const MonitoredGpu& gpu) {
   findings.server = claim(unclaimed, findings.footprint.server.value_or(0));
   if (findings.server > 0) findings.mps_memory = findings.server;
   findings.credit = credit_ledgers(uuid, unclaimed);
-  // A job's process can die between the two readings, and is not then a stranger of long standing.
+  // A job's process that dies between the two readings is still listed, and has left its ledger.
   for (auto& [pid, since] : findings.unclaimed_since) {
-    if (!unclaimed.contains(pid)) since = loop_.now();
+    const bool is_unclaimed = unclaimed.contains(pid);
+    if (is_unclaimed && !since) expect_release(uuid);
+    since = is_unclaimed ? std::optional(since.value_or(loop_.now())) : std::nullopt;
   }
 
   std::vector<pid_t> rest;
@@ -197,8 +199,8 @@ void Survey::account_for_the_rest_on(const MonitoredGpu& gpu) {
     // A PID that all share says nothing of whose the memory is, or of how long it has been there.
     if (process.may_be_several()) continue;
     all_unseen += process.memory;
-    if (!findings.footprint.in_flux &&
-        loop_.since(findings.unclaimed_since.at(pid)) > Residue::kSettleTime) {
+    if (!findings.footprint.in_flux && loop_.since(findings.unclaimed_since.at(pid).value_or(
+                                           loop_.now())) > Residue::kSettleTime) {
       long_unseen += process.memory;
     }
   }

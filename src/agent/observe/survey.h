@@ -51,7 +51,7 @@ class Survey {
     std::vector<ProgramStatus> unmanaged;
     std::optional<Bytes> mps_memory;
     bool foreign_mps = false;
-    std::map<pid_t, Moment> unclaimed_since;  // for each process that NVML lists
+    std::map<pid_t, std::optional<Moment>> unclaimed_since;  // for each process that NVML lists
 
     // From the first half of a survey, for the second.
     Unclaimed unclaimed;
