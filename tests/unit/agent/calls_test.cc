@@ -51,14 +51,15 @@ TEST(Waits, ForTheSameGpusDoNotEachKeepOneFromTheOther) {
   Machine machine({.gpus = 2});
   const Demand both{.memory = 12 * kGiB, .gpu_count = 2};
   Job& running = machine.run(both);
-  std::vector<Job*> queued;
-  for (const uid_t user : {1, 2, 1, 2})
-    queued.push_back(&machine.enqueue(both, {.uid = geteuid() + user}));
+  Job& single = machine.enqueue(on_gpu(0, isolated(12)));
+  Job& first = machine.enqueue(both, {.uid = geteuid() + 1});  // It gets GPU 1's reservation,
+  const Job& second = machine.enqueue(both, {.uid = geteuid() + 2});  // and this one GPU 0's next.
   running.end();
-  for (Job* job : queued) {
-    ASSERT_TRUE(starts(machine, *job));
-    job->end();
-  }
+  ASSERT_TRUE(starts(machine, single));
+  single.end();
+  ASSERT_TRUE(starts(machine, first));
+  first.end();
+  EXPECT_TRUE(starts(machine, second));
 }
 
 TEST(Waits, EndOnTimeWithTheReason) {

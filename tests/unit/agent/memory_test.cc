@@ -115,6 +115,34 @@ TEST(Memory, ThatAShrunkJobStillHoldsIsNotGranted) {
   EXPECT_TRUE(starts(machine, next, 2s));
 }
 
+TEST(Memory, ThatAShrunkJobIsChargedForIsNotForgottenWhenAReadFails) {
+  for (int calls = 0; calls < 5; ++calls) {
+    Machine machine;
+    Job& job = machine.run(isolated(12));
+    job.fill(100ms);
+    machine.answer_to(machine.call(protocol::Resize{job.name(), kGiB}));
+    machine.wait(10ms);
+    system_calls().fail_one_after(calls);
+    EXPECT_NE(machine.refusal_of(isolated(12)), "");
+  }
+}
+
+TEST(Memory, ThatAShrunkJobHeldIsStillDrainingIfItDiesBetweenReadings) {
+  Machine machine;
+  Job& neighbour = machine.run(isolated(8));
+  Job& shrunk = machine.run(isolated(8));
+  shrunk.fill();
+  machine.answer_to(machine.call(protocol::Resize{shrunk.name(), kGiB}));
+  machine.wait(1s);
+  machine.gpus[0].read_time = 20ms;
+  const Job& next = machine.submit(isolated(7), {.wait = kForever});
+  machine.wait(10ms);
+  shrunk.end(1s);
+  neighbour.fill(100ms);
+  EXPECT_FALSE(starts(machine, next, 900ms));
+  EXPECT_TRUE(starts(machine, next));
+}
+
 TEST(Memory, ThatIsDrainingIsWaitedForByAJobThatGrows) {
   Machine machine;
   Job& growing = machine.run(isolated(2));
@@ -134,6 +162,17 @@ TEST(Memory, OfAProgramOutsideGpusliceIsNotGranted) {
   EXPECT_HAS(machine.refusal_of(isolated(12)), "programs outside gpuslice hold 8");
   machine.gpus[0].free_all_of(program);
   EXPECT_EQ(machine.refusal_of(isolated(12)), "");
+}
+
+TEST(Memory, OfAProgramOutsideGpusliceIsNotTakenForThatOfAJobWhichIsStarting) {
+  Machine machine;
+  machine.gpus[0].allocate(invent_pid(), 8 * kGiB);
+  machine.wait(1min);
+  Job& job = machine.run(isolated(8));
+  machine.enqueue(isolated(8));
+  machine.wait(1min);
+  job.fill(100ms);
+  EXPECT_HAS(machine.refusal_of(isolated(8)), "no room");
 }
 
 TEST(Memory, OfAUsersMpsServerIsKeptWhileThatRestarts) {

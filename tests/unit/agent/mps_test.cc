@@ -183,6 +183,20 @@ TEST(MpsDaemon, IsTheOnlyOneOnItsGpus) {
   EXPECT_HAS(machine.refusal_of(overlap(4)), "different set of GPUs");
 }
 
+// The first needs both GPUs clear at once, and each of the others would fill one as it fell clear.
+TEST(MpsDaemon, IsNotStartedInTheWayOfAnEarlierRequest) {
+  Machine machine({.gpus = 2});
+  machine.mps.start_time = 2s;
+  for (const int gpu : {0, 1}) {
+    Job& job = machine.submit(on_gpu(gpu, overlap(1)));
+    machine.wait(500ms);
+    job.end();
+  }
+  const Job& first = machine.submit({.memory = kGiB, .gpu_count = 2, .mode = Mode::kOverlap}, {.wait = kForever});
+  for (const int gpu : {0, 1}) machine.submit(on_gpu(gpu, overlap(1)), {.wait = kForever});
+  EXPECT_TRUE(starts(machine, first, 5s));
+}
+
 TEST(MpsDaemon, IsStoppedWhenItHasIdledForItsTimeout) {
   Machine machine({.settings = "mps: {idleTimeout: 5m}"});
   machine.run(overlap(4)).end();
@@ -218,18 +232,20 @@ TEST(MpsDaemon, ThatIsKeptUpElsewhereDoesNotLureARequestFromGpuToGpu) {
   EXPECT_EQ(machine.mps.starts - before, 1);
 }
 
+// One daemon or the other is always starting, so the configuration stays unapplied meanwhile.
 TEST(MpsDaemon, ThatANewConfigurationKeepsUpDoesNotOustOneThatARequestWaitsFor) {
   Machine machine({.gpus = 2});
+  Job& whole = machine.run(on_gpu(1, {}));
   machine.mps.start_time = 2s;
   machine.configure("mps: {keepUp: true}");
+  machine.restart_agent(Ending::kCrash);
   machine.wait(1s);
-  machine.mps.start_time = 3s;
+  whole.end();
+  machine.wait(100ms);
   const Job& first = machine.submit(on_gpu(0, overlap(4)), {.uid = geteuid() + 1});
   const Job& second = machine.submit(on_gpu(1, overlap(4)), {.uid = geteuid() + 2});
-  machine.restart_agent(Ending::kCrash);
-  EXPECT_TRUE(starts(machine, first));
-  EXPECT_TRUE(starts(machine, second));
-  EXPECT_EQ(machine.mps.starts, 4);
+  EXPECT_TRUE(starts(machine, first, 5s));
+  EXPECT_TRUE(starts(machine, second, 5s));
 }
 
 TEST(MpsDaemon, ThatIsIdleGoesWithItsAgent) {

@@ -74,6 +74,10 @@ void Model::step() {
   while (!undoings_.empty() && machine.loop.has_reached(undoings_.begin()->first)) {
     undoings_.extract(undoings_.begin()).mapped()();
   }
+  forget_jobs_that_are_over();
+}
+
+void Model::forget_jobs_that_are_over() {
   machine.jobs.remove_if([this](const Job& job) {
     if (job.is_over()) close_books_on(job);
     return job.is_over();
@@ -93,8 +97,8 @@ void Model::close_books_on(const Job& job) {
           fmt::format("{} was dropped from the queue: {}", job.name(), job.refusal()));
 }
 
-void Model::wind_up() {
-  log("* winding up");
+void Model::run_dry() {
+  log("* all trouble ends, and so does each job as it starts");
   for (const auto& [when, undo] : std::exchange(undoings_, {})) undo();
   system_calls().heal();
   if (!machine.has_agent()) require(machine.start_agent(), "the agent does not start");
@@ -103,17 +107,14 @@ void Model::wind_up() {
       if (!job.is_asking()) job.end();
     }
     if (!machine.has_unanswered_calls()) break;
-    machine.wait(1s);
+    machine.wait(250ms);
   }
   for (const QueuedStatus& queued : machine.status().queue) {
     log("* {} still waits for {}: {}", queued.name, queued.wants, queued.reason);
   }
-  for (const Job& job : machine.jobs) {
-    require(job.is_over(), job.name() + " has had no answer");
-    close_books_on(job);
-  }
+  forget_jobs_that_are_over();
+  for (const Job& job : machine.jobs) require(false, job.name() + " has had no answer");
   require(!machine.has_unanswered_calls(), "a call has had no answer");
-  check_nothing_is_left();
 }
 
 void Model::check_nothing_is_left() {

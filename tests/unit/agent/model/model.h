@@ -45,10 +45,11 @@ class Model {
  public:
   Model(unsigned seed, Tally& tally);
 
-  // Takes a step, and lets a little time pass. Both of these throw if a promise is broken.
+  // Takes a step, and lets a little time pass. All three throw if a promise is broken.
   void step();
-  // Ends all trouble and then every job. All calls must be answered, and nothing may be left.
-  void wind_up();
+  // Ends all trouble, and each job as it starts. Every call must then be answered.
+  void run_dry();
+  void check_nothing_is_left();  // after that
 
   // For the steps.
   Job* any_job(const std::function<bool(const Job&)>& suits);  // null if none does
@@ -67,7 +68,7 @@ class Model {
   const Step& choose_step();
   bool can_write_files() const;
   void close_books_on(const Job& job);
-  void check_nothing_is_left();
+  void forget_jobs_that_are_over();
 
   Tally& tally_;
   std::multimap<Moment, Callback> undoings_;

@@ -18,7 +18,8 @@ TEST(Model, NoJobRoomOrRequestIsLostWhateverHappens) {
     const Failure failure = failure_of([&] {
       Model model(seed, tally);
       for (int step = 0; step < kStepsInHistory; ++step) model.step();
-      model.wind_up();
+      model.run_dry();
+      model.check_nothing_is_left();
     });
     if (failure) ADD_FAILURE() << "with MODEL_SEEDS=" << seed << ": " << failure->what();
   }

@@ -79,6 +79,12 @@ bool reconfigure(Model& model) {
   return true;
 }
 
+// A restart, or a caller who gives up, would hide a request that the agent had lost or stuck on.
+bool run_dry(Model& model) {
+  model.run_dry();
+  return true;
+}
+
 // Jobs.
 
 bool allocate(Model& model) {
@@ -135,6 +141,7 @@ bool crash_in_a_call(Model& model) {
 bool start_agent(Model& model) {
   if (model.machine.has_agent()) return false;
   log("* an agent starts");
+  if (model.dice.one_in(3)) system_calls().fail_one_after(model.dice.between(0, 100));
   model.machine.start_agent();
   return true;
 }
@@ -258,6 +265,7 @@ constexpr Step kSteps[] = {
     {"resize", 80, resize},
     {"stop", 10, stop},
     {"ask", 40, ask},
+    {"run dry", 5, run_dry},
     {"reconfigure", 3, reconfigure},
 
     {"allocate", 600, allocate},

@@ -44,7 +44,8 @@ void FakeMps::bring_up(ManagedDaemon& managed, bool with_client) {
   loop_.take_time(start_time);
   FakeDaemon daemon{.server = invent_pid()};
   for (const auto& gpu : managed.record.gpus) {
-    if (cannot_start_on.contains(gpus_[gpu.uuid].device().index)) {
+    const FakeGpu& fake = gpus_[gpu.uuid];
+    if (cannot_start_on.contains(fake.device().index) || fake.taken() + kServerMemory > FakeGpu::kCapacity) {
       throw Error(Code::kMps, "the MPS server exits as it starts");
     }
     daemon.gpus.push_back(gpu.uuid);
