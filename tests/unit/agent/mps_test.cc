@@ -192,7 +192,8 @@ TEST(MpsDaemon, IsNotStartedInTheWayOfAnEarlierRequest) {
     machine.wait(500ms);
     job.end();
   }
-  const Job& first = machine.submit({.memory = kGiB, .gpu_count = 2, .mode = Mode::kOverlap}, {.wait = kForever});
+  const Job& first =
+      machine.submit({.memory = kGiB, .gpu_count = 2, .mode = Mode::kOverlap}, {.wait = kForever});
   for (const int gpu : {0, 1}) machine.submit(on_gpu(gpu, overlap(1)), {.wait = kForever});
   EXPECT_TRUE(starts(machine, first, 5s));
 }

@@ -14,6 +14,7 @@ class Dice {
   explicit Dice(unsigned seed) : engine_(seed) {}
 
   int between(int least, int most) {
+    if (most < least) throw std::logic_error("there is nothing to choose from");
     return least + static_cast<int>(engine_() % (most - least + 1));
   }
   bool one_in(int count) { return between(1, count) == 1; }

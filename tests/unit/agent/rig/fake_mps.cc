@@ -45,7 +45,8 @@ void FakeMps::bring_up(ManagedDaemon& managed, bool with_client) {
   FakeDaemon daemon{.server = invent_pid()};
   for (const auto& gpu : managed.record.gpus) {
     const FakeGpu& fake = gpus_[gpu.uuid];
-    if (cannot_start_on.contains(fake.device().index) || fake.taken() + kServerMemory > FakeGpu::kCapacity) {
+    if (cannot_start_on.contains(fake.device().index) ||
+        fake.taken() + kServerMemory > FakeGpu::kCapacity) {
       throw Error(Code::kMps, "the MPS server exits as it starts");
     }
     daemon.gpus.push_back(gpu.uuid);
