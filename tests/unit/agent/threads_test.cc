@@ -12,6 +12,9 @@
 namespace gpuslice::rig {
 namespace {
 
+// Long enough for the loop to make other rounds while a step is under way.
+void take_a_while() { std::this_thread::sleep_for(5ms); }
+
 // These share nothing and take no lock, which would hide a race in the agent.
 DaemonSteps steps_that_succeed() {
   return {.handle_of = [](const GpuUuid& gpu) { return nvidia::Gpu{.uuid = gpu}; },
@@ -19,12 +22,21 @@ DaemonSteps steps_that_succeed() {
           .drain = [](const mps::Daemon&, const std::string&) { return Drain(); },
           .bring_up =
               [](ManagedDaemon& managed, bool) {
+                take_a_while();
                 managed.record.proven = true;
                 managed.save();
               },
           .prove = [](ManagedDaemon&) {},
-          .check = [](ManagedDaemon& managed) { ++managed.logs_read.control; },
-          .tear_down = [](ManagedDaemon& managed) { unlink(managed.record_path().c_str()); }};
+          .check =
+              [](ManagedDaemon& managed) {
+                take_a_while();
+                ++managed.logs_read.control;
+              },
+          .tear_down =
+              [](ManagedDaemon& managed) {
+                take_a_while();
+                unlink(managed.record_path().c_str());
+              }};
 }
 
 Enforcers::List make_enforcers(const Node& node) {
