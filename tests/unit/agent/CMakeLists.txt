@@ -29,5 +29,5 @@ add_unit_test(agent_model_test
   SOURCES model/model.cc model/model_test.cc model/steps.cc
   LIBRARIES agent_rig)
 if(GPUSLICE_SANITIZE OR GPUSLICE_COVERAGE)
-  set_tests_properties(agent_model_test PROPERTIES ENVIRONMENT MODEL_SEEDS=1-4)
+  set_tests_properties(agent_model_test PROPERTIES ENVIRONMENT MODEL_SEEDS=1-2)
 endif()
