@@ -112,8 +112,8 @@ def a_pod_reaches_only_its_own_slice(node):
     assert root.eval("os.getuid()") == 0
     assert root.eval("os.listdir('/run/gpuslice')") == ["mps"]
     assert root.eval("len(os.listdir('/run/gpuslice/mps'))") == 1
-    assert root.eval("sorted(os.listdir('/run/gpuslice-slice'))") == ["ledger", "pid.sock"]
-    for path in "/run/gpuslice-slice", "/etc/ld.so.preload":
+    assert root.eval("sorted(os.listdir('/run/gpuslice-slice'))") == ["ledger", "mps", "pid.sock"]
+    for path in "/run/gpuslice-slice", "/run/gpuslice-slice/mps", "/etc/ld.so.preload":
         assert not root.eval(f"os.access('{path}', os.W_OK)")
     assert root.init().meminfo()[1] == 3 * GiB
 

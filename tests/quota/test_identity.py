@@ -5,6 +5,7 @@ import os
 import socket
 import struct
 import threading
+import time
 
 import pytest
 from support import GiB, MiB, Out, require_root, wait_until
@@ -114,13 +115,14 @@ def test_the_process_is_found_whatever_the_size_of_v3_records(machine, new_slice
 
 
 def start_together(sliced, count):
-    """Processes whose contexts all appear between each one's two looks at NVML's list."""
+    """The others' contexts all appear between the first one's two looks at NVML's list."""
     jobs = [sliced.job() for _ in range(count)]
     for job in jobs:
         job.ok("cuInit", 0)
     sliced.machine.set(context_time="1s")
     for job in jobs:
         job.start("cuDevicePrimaryCtxRetain", Out(), 0)
+        time.sleep(0.1)  # If the last to begin finished first, each could rule out the rest.
     for job in jobs:
         result, context = job.receive()
         assert result == 0
