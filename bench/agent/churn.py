@@ -1,26 +1,25 @@
-"""Whether granted memory is really there, while short jobs follow each other on a full GPU."""
+"""Whether granted memory is really there, while short jobs follow each other on full GPUs."""
 
 from __future__ import annotations
 
 import collections
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
 
 from support import Machine
 
-# Any two fit on a GPU and no three do, so each job needs the memory of one that has just ended.
-SLICES_AND_USES = [("7G", "6600M"), ("6G", "5700M"), ("7500M", "7100M")]
-WORKERS = 6
+WORKERS = 25
+# Two fit on a GPU and three do not, so each job needs the memory of one that has just ended.
+WORKER = """for job in $(seq "$1"); do
+    said=$(gpuslice run --wait --mode=isolated --memory=7G \
+        gpuslice-load --memory=6600M --kernels=1 --kernel-time=$((1 + ($$ + job) * 37 % 90))ms 2>&1) ||
+        echo "$said" | tail -n 1
+done"""
 
 
 def failures_among(count: int) -> collections.Counter[str]:
     """What the jobs that failed said last. Each stays within its cap."""
-    with Machine(gpus="2x16GiB", exit_delay="3ms") as box, ThreadPoolExecutor(WORKERS) as workers:
-
-        def complaint_of(number: int) -> str | None:
-            size, use = SLICES_AND_USES[number % len(SLICES_AND_USES)]
-            run = ["gpuslice", "run", "--wait", "--mode=isolated", f"--memory={size}"]
-            result = box.run(*run, "gpuslice-load", f"--memory={use}", "--kernels=0")
-            return result.stderr.strip().rpartition("\n")[2] if result.returncode else None
-
-        complaints = workers.map(complaint_of, range(count))
-        return collections.Counter(said for said in complaints if said is not None)
+    # One GPU is slow to answer, so jobs come and go on the others while the agent reads them all.
+    with Machine("nvml_list_time.7=4ms", gpus="8x16GiB", exit_delay="120ms") as box:
+        command = ["sh", "-c", WORKER, "worker", count // WORKERS]
+        workers = [box.popen(*command, stdout=subprocess.PIPE) for _ in range(WORKERS)]
+        return collections.Counter(line.strip() for worker in workers for line in worker.stdout)

@@ -167,7 +167,7 @@ def scale() -> None:
 
 
 def churn(count: int = 100_000) -> None:
-    print(f"{count:,} short jobs on two full GPUs")
+    print(f"{count:,} short jobs on eight full GPUs")
     failures = failures_among(count)
     report("failed, though within their caps", failures.total(), "", 0)
     for complaint, times in failures.most_common(5):
