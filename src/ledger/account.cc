@@ -8,7 +8,7 @@ namespace {
 
 // A process is undecided for a few instructions, unless it is preempted or stopped there. After
 // this long its reservation counts, as it would have one instruction later.
-constexpr std::int64_t kPatienceNs = 10'000'000;
+constexpr std::int64_t kLongestWaitNs = 10'000'000;
 
 std::int64_t now_ns() {
   timespec now{};
@@ -35,7 +35,7 @@ Tally Account::recount(Scrutiny scrutiny) {
 Verdict Account::look_closer(std::uint64_t bytes, std::uint64_t limit) {
   recount(Scrutiny::kPulse);
   if (fits(bytes, limit)) return Verdict::kGranted;
-  for (const std::int64_t deadline = now_ns() + kPatienceNs;; nap()) {
+  for (const std::int64_t deadline = now_ns() + kLongestWaitNs;; nap()) {
     const Tally tally = recount(Scrutiny::kLocks);
     if (tally.damaged) return Verdict::kDamaged;
     if (fits(bytes, limit)) return Verdict::kGranted;

@@ -1,7 +1,7 @@
 // A job's side of a ledger: the mapped file, and this process's slot in it.
 //
 // No C++ runtime is needed. Only open() and join() change errno. A truncated file raises
-// SIGBUS, which is why the agent uses keeper.h instead.
+// SIGBUS, which is why the agent uses agent_side.h instead.
 #pragma once
 
 #include <climits>

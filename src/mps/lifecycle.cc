@@ -179,10 +179,10 @@ Started Daemon::start(const Launch& launch, Deadline deadline) const {
                 "`lslocks` shows which");
   }
 
-  const Milliseconds patience = std::min(kSilenceOfAHungDaemon, deadline.left() / 3);
-  Presence presence = lifecycle.await(Deadline(patience));
-  while (presence == Presence::kStartingServer && deadline.left() > patience) {
-    presence = lifecycle.probe(Deadline(patience));
+  const Milliseconds timeout = std::min(kSilenceOfAHungDaemon, deadline.left() / 3);
+  Presence presence = lifecycle.await(Deadline(timeout));
+  while (presence == Presence::kStartingServer && deadline.left() > timeout) {
+    presence = lifecycle.probe(Deadline(timeout));
   }
   if (presence == Presence::kAnswers) return Started::kReused;
   if (presence == Presence::kBusy) throw daemon_is_busy(site_);
@@ -194,12 +194,12 @@ Started Daemon::start(const Launch& launch, Deadline deadline) const {
                 "run it by hand to see why");
   }
   // A healthy daemon must not be killed because the caller was in a hurry, or waited for the lock.
-  if (presence == Presence::kHung && patience < 500ms) {
+  if (presence == Presence::kHung && timeout < 500ms) {
     throw Error(Code::kTimeout,
                 fmt::format("no time was left to ask the MPS daemon in {}", site_.pipe_directory),
                 "allow more time");
   }
-  lifecycle.require_ours_to_stop(Deadline(patience));
+  lifecycle.require_ours_to_stop(Deadline(timeout));
   lifecycle.require_no_clash();
   const Directory logs = Directory::make(kLogRole, site_.log_directory, site_.account, 0700);
   const Stopped old = lifecycle.stop(1s, deadline.within(deadline.left() / 2));
@@ -208,7 +208,7 @@ Started Daemon::start(const Launch& launch, Deadline deadline) const {
   const auto failure = lifecycle.launch(launch, logs, before, deadline);
   if (!failure) return old == Stopped::kWasNotRunning ? Started::kFresh : Started::kReplaced;
   // Somebody who does not take our lock may have started one at the same moment.
-  if (is_alive(lifecycle.probe(deadline.within(patience)))) return Started::kReused;
+  if (is_alive(lifecycle.probe(deadline.within(timeout)))) return Started::kReused;
 
   lifecycle.kill({}, deadline);
   const LogReport report = mps::read_logs(logs, before);

@@ -24,7 +24,7 @@ void check_change(const Slice& slice, const Change& change) {
   }
 }
 
-Room grow_on(const Slice& slice, const Change& change, const GpuState& gpu_state) {
+Growth grow_on(const Slice& slice, const Change& change, const GpuState& gpu_state) {
   const Tenant& own = *std::ranges::find(gpu_state.tenants, slice.id, &Tenant::id);
   const auto require = [&](Bytes spare_memory, Compute spare_compute, const std::string& why) {
     const Bytes memory = own.memory + std::max<Bytes>(0, spare_memory);
@@ -56,22 +56,22 @@ Room grow_on(const Slice& slice, const Change& change, const GpuState& gpu_state
                 "see 'gpuslice ls'");
   }
   const Bytes ready = own.memory + std::max<Bytes>(0, free - gpu_state.draining);
-  return change.memory <= ready ? Room::kReady : Room::kDraining;
+  return change.memory <= ready ? Growth::kReady : Growth::kDraining;
 }
 
 }  // namespace
 
-Room grow(const Slice& slice, const Change& change, std::span<const GpuState> gpu_states) {
+Growth grow(const Slice& slice, const Change& change, std::span<const GpuState> gpu_states) {
   check_change(slice, change);
-  Room room = Room::kReady;
+  Growth growth = Growth::kReady;
   for (const Grant& grant : slice.grants) {
     const auto gpu_state = std::ranges::find(gpu_states, grant.gpu, &GpuState::gpu);
     if (gpu_state == gpu_states.end()) {
       throw Error(Code::kGpuFault, fmt::format("{} is no longer there", grant.gpu.text));
     }
-    room = std::max(room, grow_on(slice, change, *gpu_state));
+    growth = std::max(growth, grow_on(slice, change, *gpu_state));
   }
-  return room;
+  return growth;
 }
 
 }  // namespace gpuslice

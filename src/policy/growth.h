@@ -13,10 +13,10 @@ struct Change {
   std::optional<Compute> compute;
 };
 
-enum class Room { kReady, kDraining };
+enum class Growth { kReady, kDraining };
 
 // Throws if no such slice can have that size, or if one of its GPUs has no room for it. The GPUs'
 // states must have the slice as a tenant, and what is kept for queued requests.
-Room grow(const Slice& slice, const Change& change, std::span<const GpuState> gpu_states);
+Growth grow(const Slice& slice, const Change& change, std::span<const GpuState> gpu_states);
 
 }  // namespace gpuslice

@@ -151,11 +151,11 @@ bool Examination::has_company(std::optional<Mode> mode) const {
     return slice.state == SliceState::kRunning && mode.value_or(slice.mode) == slice.mode &&
            std::ranges::count(slice.gpus, uuid, &GrantStatus::uuid) > 0;
   };
-  const auto has_outsiders = [&](const GpuStatus& gpu) {
+  const auto has_unmanaged = [&](const GpuStatus& gpu) {
     return !mode && gpu.uuid == uuid && !gpu.unmanaged.empty();
   };
   return std::ranges::any_of(status.slices, is_neighbour) ||
-         std::ranges::any_of(status.gpus, has_outsiders);
+         std::ranges::any_of(status.gpus, has_unmanaged);
 }
 
 // Under MPS, its own memory limit would hide a broken quota library. So this uses mode isolated.

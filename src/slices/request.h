@@ -63,6 +63,11 @@ struct Request {
   Labels labels;
   // The agent's features that this request relies on. An agent that lacks one refuses it.
   std::vector<std::string> needs;
+
+  // As for the Slice that it asks for.
+  bool ends_with_its_command() const { return !lease; }
+  bool is_a_schedulers() const { return lease.has_value(); }
+  bool enforced() const { return !lease || lease->enforced; }
 };
 
 // Throws Error(kInvalid) for a request that no machine could meet. Messages name the CLI's options.

@@ -18,7 +18,7 @@ class GrowthTest : public testing::Test {
 
   std::string outcome_of(const Change& change) const {
     try {
-      return grow(slice_, change, gpu_states_) == Room::kReady ? "ready" : "draining";
+      return grow(slice_, change, gpu_states_) == Growth::kReady ? "ready" : "draining";
     } catch (const Error& error) {
       return error.cause();
     }

@@ -55,8 +55,8 @@ void Admission::submit(const CallerPtr& caller, Request request, bool is_standin
   validate(request);
   protocol::require_features(request.needs, protocol::kFeatures);
   const Peer& peer = caller->peer();
-  if (peer.uid != 0 || !request.lease)
-    check_capacity(peer.uid);  // Users must not fail a scheduler.
+  // Users must not fail a scheduler.
+  if (peer.uid != 0 || !request.is_a_schedulers()) check_capacity(peer.uid);
   Credentials owner{peer.uid, peer.gid};
   const std::optional<Process> leader =
       request.lease ? request.lease->anchor : Process::find(peer.pid);
@@ -100,7 +100,7 @@ bool Admission::join_blocked(Ticket ticket) {
   const Request& request = pending.request;
   const auto oldest = queue_.oldest_like(pending.owner.uid, request.demand);
   if (!oldest || !arrivals_.empty() || !due_.empty()) return false;
-  if (request.lease || loop_.has_reached(pending.give_up_at)) return false;
+  if (request.is_a_schedulers() || loop_.has_reached(pending.give_up_at)) return false;
   const Pending& ahead = pending_.at(*oldest);
   if (!ahead.told || ahead.preparing_since || is_taken(printable(request.name))) return false;
   if (guarded(ticket, [&] { return enrol(ticket); })) keep_waiting(ticket, ahead.reason);
@@ -156,7 +156,7 @@ void Admission::refuse_all(const Error& error) {
 bool Admission::enrol(Ticket ticket) {
   Pending& pending = pending_.at(ticket);
   Request& request = pending.request;
-  if (const RunningSlice* running = request.lease
+  if (const RunningSlice* running = !request.ends_with_its_command()
                                         ? slices_.keyed(request.key, true)
                                         : slices_.led_by(pending.leader.value_or(Process{}))) {
     if (running->slice().key != request.key) {
@@ -173,14 +173,14 @@ bool Admission::enrol(Ticket ticket) {
   request.name = printable(request.name);
   request.command = printable(request.command);
   // A lease may be asked for twice at once. The second finds the first's slice when its turn comes.
-  if (!request.lease && is_taken(request.name)) {
+  if (!request.is_a_schedulers() && is_taken(request.name)) {
     const RunningSlice* holder = slices_.named(request.name);
     const bool is_own = holder != nullptr && holder->slice().uid == pending.owner.uid;
     throw Error(Code::kExists, fmt::format("the name '{}' is in use", request.name),
                 is_own ? "choose another --name, or end that job with 'gpuslice stop'"
                        : "choose another --name");
   }
-  if (!request.lease) names_.insert(request.name);
+  if (!request.is_a_schedulers()) names_.insert(request.name);
   pending.enrolled = true;
   if (loop_.has_reached(pending.give_up_at)) {
     unqueued_.insert(ticket);
@@ -190,7 +190,7 @@ bool Admission::enrol(Ticket ticket) {
                   .uid = pending.owner.uid,
                   .key = request.key,
                   .since = pending.since,
-                  .caller = request.lease ? std::nullopt : pending.leader});
+                  .caller = request.ends_with_its_command() ? pending.leader : std::nullopt});
     pending.timer = loop_.at(pending.give_up_at, [this, ticket] { on_timeout(ticket); });
   }
   return true;
@@ -225,7 +225,7 @@ void Admission::finish(Ticket ticket, const protocol::Reply& reply) {
   preparing_.erase(ticket);
   dequeue(ticket, std::holds_alternative<protocol::Granted>(reply));
   unqueued_.erase(ticket);
-  if (pending.enrolled && !pending.request.lease) names_.erase(pending.request.name);
+  if (pending.enrolled && !pending.request.is_a_schedulers()) names_.erase(pending.request.name);
   --pending_by_caller_[pending.caller->peer().uid];
   pending.caller->reply(reply);
 }

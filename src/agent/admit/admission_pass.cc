@@ -114,8 +114,8 @@ Policy Admission::policy_for(Ticket ticket) const {
   const MpsSettings& mps = config_.target().mps;
   Policy policy{pending.owner.uid, Mode::kOverlap, "the default for a fraction of one GPU",
                 mps.keep_up,       mps.exclusive,  ticket};
-  policy.scheduled = pending.request.lease.has_value();
-  policy.capped = !pending.request.lease || pending.request.lease->enforced;
+  policy.scheduled = pending.request.is_a_schedulers();
+  policy.capped = pending.request.enforced();
   policy.admitted_to = pending.admitted_to;
   policy.tired_of_draining = pending.preparing_since && !pending.awaits_enforcer &&
                              loop_.since(*pending.preparing_since) > kTimeToPreferBestFit;
@@ -150,7 +150,7 @@ Placement Admission::plan_for(Ticket ticket, std::span<const GpuState> gpu_state
 
 std::optional<Refusal> Admission::check_user_limit(const Pending& pending, const Plan& plan) {
   const uid_t uid = pending.owner.uid;
-  if (pending.request.lease || !limits_.are_known_for(uid)) return std::nullopt;
+  if (pending.request.is_a_schedulers() || !limits_.are_known_for(uid)) return std::nullopt;
   const Holdings wanted = holdings_for(plan);
   if (auto error = limits_.check(uid, wanted)) return Refusal{*error, false};
   const auto earlier = held_back_.find(uid);
@@ -206,7 +206,7 @@ std::optional<std::string> Admission::prepare(Ticket ticket, const Plan& plan,
   if (!config_.is_applied() && !config_.fingerprint_in_force().empty() && enforcer_.is_applying()) {
     return "the agent is applying a new configuration";
   }
-  if (!pending.request.lease && !limits_.are_known_for(pending.owner.uid)) {
+  if (!pending.request.is_a_schedulers() && !limits_.are_known_for(pending.owner.uid)) {
     return "the user's name is being looked up, for the limits on users";
   }
   return enforcer_.prepare(plan, pending.owner, policy_for(ticket), gpu_states);
@@ -275,7 +275,7 @@ Slice Admission::make_slice(const Pending& pending, const Plan& plan) const {
               .burst = request.demand.burst,
               .fingerprint = config_.fingerprint_in_force()};
   // A user could take a name that a scheduler is about to use, and must not fail its job that way.
-  for (int i = 2; request.lease && is_taken(slice.name); ++i) {
+  for (int i = 2; request.is_a_schedulers() && is_taken(slice.name); ++i) {
     slice.name = fmt::format("{}-{}", printable(request.name.substr(0, kMaxNameLength - 24)), i);
   }
   return slice;

@@ -14,7 +14,7 @@ class Places {
  public:
   using Place = protocol::QueueRecord::Place;
 
-  // Clients that have lost their agent try again ten times a second.
+  // Clients that have lost their agent try again five times a second.
   static constexpr Milliseconds kTimeToReturn = 2s;
 
   // Reads what the last agent left.

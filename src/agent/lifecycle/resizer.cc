@@ -30,7 +30,7 @@ void check_job(const RunningSlice& running, const Change& change) {
 
 std::string describe_memory(const RunningSlice& running, Bytes limit) {
   Bytes used = 0;
-  for (const Occupancy& occupancy : running.occupancy) used = std::max(used, occupancy.used);
+  for (const SliceOccupancy& occupancy : running.occupancy) used = std::max(used, occupancy.used);
   std::string note = fmt::format("memory: {}, in force now", format_size(limit));
   if (used > limit) {
     note += fmt::format(
@@ -108,13 +108,13 @@ std::optional<std::vector<std::string>> Resizer::try_one(const Pending& pending,
   const Slice& slice = running->slice();
   const Change& change = pending.order.change;
   check_job(*running, change);
-  const Room room = grow(slice, change, gpu_states);
+  const Growth growth = grow(slice, change, gpu_states);
   if (const Bytes growth = growth_of(*running, change.memory.value_or(0));
       growth > 0 && !slice.is_a_schedulers()) {
     const Holdings wanted{slices_.holdings_of(slice.uid).memory + growth};
     if (const auto error = limits_.check(slice.uid, wanted)) throw Error(*error);
   }
-  if (room == Room::kReady) {
+  if (growth == Growth::kReady) {
     std::vector<std::string> notes = resize(*running, change);
     log("{}: {}", slice.name, join(notes, "; "));
     return notes;

@@ -21,7 +21,7 @@ struct Escape {
 };
 
 // What the survey found on one of the job's GPUs.
-struct Occupancy {
+struct SliceOccupancy {
   Bytes charged = 0;  // by the ledger, when that could last be read
   Bytes used = 0;     // that, and what escapes have
   Bytes held = 0;     // by NVML, as far as it can tell whose processes are whose
@@ -70,7 +70,7 @@ class RunningSlice {
   Bytes believable(std::size_t position) const { return believable_[position]; }
   // What is really in use, which can be over the limit after a shrink or an escape.
   Bytes holding(std::size_t position) const {
-    const Occupancy& found = occupancy[position];
+    const SliceOccupancy& found = occupancy[position];
     return std::max(found.held, std::min(found.used, believable(position)));
   }
 
@@ -96,7 +96,7 @@ class RunningSlice {
   void watch_what_lingers();
   void remove_files();
 
-  std::vector<Occupancy> occupancy;  // in the order of the grants
+  std::vector<SliceOccupancy> occupancy;  // in the order of the grants
   std::vector<Escape> escapes;
   std::vector<Process> own_mps_servers;
   bool ledger_is_removed = false;

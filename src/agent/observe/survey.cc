@@ -162,7 +162,7 @@ void Survey::put_down_to_its_owner(const UnlistedProcess& unlisted, const GpuUui
         {unlisted.process, gpu, memory, loop_.since(unlisted.first_seen) > kEscapeTime});
   }
   if (const auto position = running != nullptr ? running->position_of(gpu) : std::nullopt) {
-    Occupancy& occupancy = running->occupancy[*position];
+    SliceOccupancy& occupancy = running->occupancy[*position];
     occupancy.used += memory;
     occupancy.held += memory;
     occupancy.peak = std::max(occupancy.peak, occupancy.used);

@@ -170,7 +170,7 @@ SliceStatus report_slice(const RunningSlice& running, const MonitoredGpus& gpus,
       .warnings = warnings_about(running, gpus)};
   for (std::size_t i = 0; i < slice.grants.size(); ++i) {
     const Grant& grant = slice.grants[i];
-    const Occupancy& found = running.occupancy[i];
+    const SliceOccupancy& found = running.occupancy[i];
     GrantStatus& gpu = status.gpus.emplace_back(
         GrantStatus{grant.gpu, index_of(grant.gpu, gpus), grant.memory,
                     running.usage().intact ? found.used : found.held, found.peak,

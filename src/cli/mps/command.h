@@ -30,11 +30,11 @@ struct MpsScope {
   std::vector<int> devices(const mps::Daemon& daemon) const;  // `device`, or all that it has
 };
 
-// In mps_report.cc.
+// In report.cc.
 void add_mps_status_command(Parser& mps);
 void add_mps_get_command(Parser& mps);
 
-// In mps_gpus.cc. Both give UUIDs.
+// In gpus.cc. Both give UUIDs.
 // The GPUs that --gpu names, or else those that CUDA_VISIBLE_DEVICES allows; none means all.
 std::vector<std::string> wanted_gpus(const std::optional<std::string>& option);
 // The GPUs of a running daemon. Where it was given none, they are in NVML's order and not its own.

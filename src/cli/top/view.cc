@@ -18,7 +18,7 @@ constexpr std::string_view kDim = "2";
 constexpr std::string_view kAlarm = "31";
 constexpr std::string_view kSliceColours[] = {"36", "33", "35", "32", "34"};
 constexpr std::string_view kSliceKeys = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
-constexpr char kOutsiderKey = '!';
+constexpr char kUnmanagedKey = '!';
 constexpr std::size_t kWidthInAPipe = 80;
 
 // A slice on one GPU. Its key, and its colour, tie its row to its part of the bar.
@@ -165,7 +165,7 @@ class Picture {
       bar += segment(parts[i].key, parts[i].colour, cells[i],
                      double(parts[i].grant->memory_used) / double(sizes[i]));
     }
-    bar += segment(kOutsiderKey, kAlarm, cells[parts.size()], 1);
+    bar += segment(kUnmanagedKey, kAlarm, cells[parts.size()], 1);
     lines_.push_back(bar + terminal_.styled(repeat(free(), cells.back()), kDim));
   }
 
@@ -192,7 +192,7 @@ class Picture {
                         colour});
       }
       for (const ProgramStatus& program : gpu.unmanaged) {
-        rows.push_back({{place(kOutsiderKey), fmt::format("PID {}", program.pid),
+        rows.push_back({{place(kUnmanagedKey), fmt::format("PID {}", program.pid),
                          program.user.value_or("?"), format_size(program.memory_used), "no limit",
                          "-", "-", "outside", "-", program.command.value_or("?")},
                         kAlarm});

@@ -1,5 +1,7 @@
 #include "kubernetes/plugin/inventory.h"
 
+#include "policy/sharing.h"
+
 namespace gpuslice::kubernetes {
 namespace {
 
@@ -44,7 +46,8 @@ Inventory take_inventory(const Catalogue& catalogue, const std::vector<Booking>&
     Devices& devices = inventory[resource.name];
     for (const ResourceOnGpu& on_gpu : resource.gpus) {
       const auto is_in_the_way = [&](const Booking& booking) {
-        return booking.is_enforced() != resource.is_enforced() && booking.is_on(on_gpu.gpu);
+        return !may_share(booking.is_enforced(), resource.is_enforced()) &&
+               booking.is_on(on_gpu.gpu);
       };
       const bool is_open = on_gpu.problem.empty() && std::ranges::none_of(held, is_in_the_way);
       int free =

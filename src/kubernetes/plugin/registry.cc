@@ -9,6 +9,7 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "entry/enclosing.h"
+#include "policy/sharing.h"
 #include "protocol/json.h"
 
 namespace gpuslice::kubernetes {
@@ -102,11 +103,12 @@ void Registry::add(Booking booking) {
   touch(record);
 }
 
-// The agent would let the two kinds in together. Only a pod that overtook a change gets this far.
+// Only a pod that overtook a change of configuration gets this far.
 void Registry::require_own_kind(const Booking& booking) const {
   for (const auto& [device_ids, record] : records_) {
     const Booking& other = record.booking;
-    if (other.request.key.empty() || other.is_enforced() == booking.is_enforced()) continue;
+    if (other.request.key.empty() || may_share(other.is_enforced(), booking.is_enforced()))
+      continue;
     for (const std::string& gpu : booking.request.demand.gpus) {
       if (!other.is_on({gpu})) continue;
       throw Error(Code::kNoCapacity,
