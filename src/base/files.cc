@@ -80,9 +80,14 @@ void write_all(int fd, std::string_view data, std::string_view name) {
 void replace_file(const std::string& path, std::string_view contents, mode_t mode) {
   const std::string draft = path + ".new";
   const Fd file = open_file(draft, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW, mode);
-  write_all(file.get(), contents, draft);
-  if (fchmod(file.get(), mode) != 0 || rename(draft.c_str(), path.c_str()) != 0) {
-    throw_errno("replace", path);
+  try {
+    write_all(file.get(), contents, draft);
+    if (fchmod(file.get(), mode) != 0 || rename(draft.c_str(), path.c_str()) != 0) {
+      throw_errno("replace", path);
+    }
+  } catch (const Error&) {
+    unlink(draft.c_str());
+    throw;
   }
 }
 

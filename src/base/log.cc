@@ -1,5 +1,6 @@
 #include "base/log.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <array>
@@ -11,6 +12,17 @@
 #include "base/text.h"
 
 namespace gpuslice {
+namespace {
+
+// A terminal polls as writable with less room than a line. It is opened again, since the shell
+// shares stderr's flags.
+int destination() {
+  constexpr int kFlags = O_WRONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
+  static const int terminal = isatty(STDERR_FILENO) != 0 ? open("/proc/self/fd/2", kFlags) : -1;
+  return terminal >= 0 ? terminal : STDERR_FILENO;
+}
+
+}  // namespace
 
 void log_line(std::string_view message) {
   timespec now{};
@@ -29,8 +41,8 @@ void log_line(std::string_view message) {
   // A pipe that polls as writable takes this much without blocking.
   text.resize(std::min<std::size_t>(text.size(), PIPE_BUF - 1));
   text += '\n';
-  const bool written = Deadline(0ms).wait_for(STDERR_FILENO, POLLOUT) &&
-                       write(STDERR_FILENO, text.data(), text.size()) > 0;
+  const bool written = Deadline(0ms).wait_for(destination(), POLLOUT) &&
+                       write(destination(), text.data(), text.size()) > 0;
   dropped = written ? 0 : dropped + 1;
 }
 

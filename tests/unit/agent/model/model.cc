@@ -129,9 +129,7 @@ void Model::check_nothing_is_left() {
   }
   const StateDirectory& state = machine.state;
   for (const auto& path : {state.slice_records(), state.slices(false), state.daemon_records()}) {
-    std::vector<std::string> left = list_directory(path);
-    // The draft of a write that failed stays until the next agent starts.
-    std::erase_if(left, [](const std::string& name) { return name.ends_with(".new"); });
+    const std::vector<std::string> left = list_directory(path);
     require(left.empty(), fmt::format("{} still has {}", path, join(left, ", ")));
   }
   require(machine.why_not_ready().empty(), "the agent is not ready");
