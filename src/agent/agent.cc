@@ -99,7 +99,10 @@ void Agent::act() {
     if (enforcers_.has_applied(gpu_states)) config_.mark_applied();
   }
   if (!exit_) admission_.pass(gpu_states);
-  if (!admission_.is_resuming()) resizer_.pass(gpu_states);
+  if (!admission_.is_resuming()) {
+    resizer_.pass(gpu_states);
+    for (const Callback& callback : std::exchange(after_resuming_, {})) callback();
+  }
   enforcers_.maintain(gpu_states);
   log_failure(failure_of([this] { stopper_.maintain(); }));
 

@@ -74,6 +74,7 @@ class Agent {
   Round next_;
   bool round_is_due_ = false;
   bool is_in_round_ = false;
+  std::vector<Callback> after_resuming_;
   Failure round_failure_;  // of the last round
   std::string files_problem_;
   std::optional<Exit> exit_;

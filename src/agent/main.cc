@@ -46,19 +46,20 @@ Fd lock_directory(const StateDirectory& state, bool on_demand) {
   Fd directory;
   Fd start_lock;
   bool served = false;
-  const bool settled = knock(state, Deadline(15s)) && Deadline(25s + kColdStart).ask_until([&] {
-    directory = try_to_lock(state);
-    if (directory) return true;
-    if (!connect_to(state.socket(), Deadline(1s))) return false;  // It is on its way in or out.
-    served = on_demand;
-    if (!on_demand && !start_lock) start_lock = hold_start_lock(state);
-    try {
-      if (!on_demand) Client(state, StartAgent::kNever).retire();
-    } catch (const Error& error) {
-      if (error.code() != Code::kUnavailable) throw;
-    }
-    return served;
-  });
+  const bool settled =
+      state.knock(geteuid(), Deadline(15s)) && Deadline(25s + kColdStart).ask_until([&] {
+        directory = try_to_lock(state);
+        if (directory) return true;
+        if (!connect_to(state.socket(), Deadline(1s))) return false;  // It is on its way in or out.
+        served = on_demand;
+        if (!on_demand && !start_lock) start_lock = hold_start_lock(state);
+        try {
+          if (!on_demand) Client(state, StartAgent::kNever).retire();
+        } catch (const Error& error) {
+          if (error.code() != Code::kUnavailable) throw;
+        }
+        return served;
+      });
   if (!settled) {
     throw Error(Code::kTimeout,
                 fmt::format("another agent holds {} and does not answer", state.path()),

@@ -4,22 +4,22 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
+#include <filesystem>
+
+#include "base/files.h"
 #include "base/log.h"
 #include "base/socket.h"
-#include "config/config.h"
 
 namespace gpuslice {
 namespace {
 
-// Containers can share these names and not their files, so it tells file systems apart too.
-std::string door_of(const StateDirectory& state) {
-  const dev_t device = identity_of(state.path()).value_or(FileIdentity()).first;
-  return fmt::format("gpuslice/{}/{}/{}", geteuid(), device, fingerprint({{"path", state.path()}}));
-}
-
 void write_marker(const AgentOptions& options) {
   const auto& file = options.config_file;
-  replace_file(options.state.system_marker(), file ? absolute_path(*file) : "");
+  const std::string text = file ? absolute_path(*file) : "";
+  // Only if need be, so that it can restart on a full disk.
+  if (read_file(options.state.system_marker()) != text) {
+    replace_file(options.state.system_marker(), text);
+  }
 }
 
 // Whoever started the agent opened its log there.
@@ -36,24 +36,16 @@ Fd try_to_lock(const StateDirectory& state) {
   return flock(directory.get(), LOCK_EX | LOCK_NB) == 0 ? std::move(directory) : Fd();
 }
 
-bool knock(const StateDirectory& state, Deadline deadline) {
-  const Fd door = connect_to_name(door_of(state));
-  if (!door) return true;
-  const std::optional<Peer> peer = peer_of(door.get());
-  if (peer && peer->uid != geteuid()) return true;  // Anybody can take a name.
-  return deadline.wait_for(door.get(), POLLIN);     // The agent hangs up when it is done.
-}
-
 StateFiles::StateFiles(const AgentOptions& options, Fd lock, Loop& loop, Callback on_knock)
     : options_(options), lock_(std::move(lock)) {
   restore();
   // Before anybody is served, or an agent that stands in after a crash would have the limits of the
   // last configuration.
   if (options_.for_all_users && !options_.on_demand) write_marker(options_);
-  if (Fd door = listen_at_name(door_of(options_.state))) {
-    knocks_.emplace(loop, std::move(door), [on_knock = std::move(on_knock)](Fd knocker) {
+  if (Fd door = listen_at_name(options_.state.door(geteuid()))) {
+    knocks_.emplace(loop, std::move(door), [this, on_knock = std::move(on_knock)](Fd knocker) {
       const std::optional<Peer> peer = peer_of(knocker.get());
-      if (!peer || peer->uid == geteuid()) on_knock();
+      if (options_.for_all_users || !peer || peer->uid == geteuid()) on_knock();
     });
   }
 }
@@ -96,6 +88,22 @@ void StateFiles::restore() {
   }
   if (options_.for_all_users && !identity_of(state.system_marker())) write_marker(options_);
   if (options_.on_demand) reopen_log_if_removed(state);
+  restore_library_links();
+}
+
+// Commands make them, before they ask. Without its link a job's next process would have no limit.
+void StateFiles::restore_library_links() {
+  const std::string& directory = options_.state.path();
+  std::error_code failure;
+  for (const std::string& name : list_directory(directory)) {
+    if (!name.starts_with(StateDirectory::kLibraryLinkPrefix)) continue;
+    const std::string link = fmt::format("{}/{}", directory, name);
+    const std::string target = std::filesystem::read_symlink(link, failure);
+    if (!failure) library_links_[link] = target;
+  }
+  for (const auto& [link, target] : library_links_) {
+    if (symlink(target.c_str(), link.c_str()) != 0 && errno != EEXIST) throw_errno("create", link);
+  }
 }
 
 }  // namespace gpuslice

@@ -4,6 +4,8 @@
 // has a restore(), which puts back what it owns and costs little when nothing is missing.
 #pragma once
 
+#include <map>
+
 #include "agent/serve/listener.h"
 #include "protocol/state_directory.h"
 
@@ -21,14 +23,9 @@ struct AgentOptions {
 // directory also keeps systemd from sweeping it out of /tmp.
 Fd try_to_lock(const StateDirectory& state);
 
-// A lock goes with its directory, so a new agent could start beside one whose directory has just
-// been removed, and grant the same memory again. This has such an agent restore its files and its
-// lock first. False if there is one, and it does not answer.
-bool knock(const StateDirectory& state, Deadline deadline);
-
 class StateFiles {
  public:
-  // `lock` is from try_to_lock(). `on_knock` should restore everything.
+  // `lock` is from try_to_lock(). `on_knock` should restore everything: see StateDirectory::door.
   StateFiles(const AgentOptions& options, Fd lock, Loop& loop, Callback on_knock);
 
   bool has_its_directory() const;
@@ -38,9 +35,11 @@ class StateFiles {
 
  private:
   void lock_again();
+  void restore_library_links();
 
   const AgentOptions& options_;
   Fd lock_;
+  std::map<std::string, std::string> library_links_;  // to their targets
   std::optional<Listener> knocks_;
 };
 

@@ -103,7 +103,18 @@ std::vector<std::string> Client::stop(const std::string& name) const {
 }
 
 std::vector<std::string> Client::stop(const std::string& name, Deadline deadline) const {
-  return ask<Done>(Stop{name}, deadline).notes;
+  int attempts = 0;
+  const auto make_call = [&]() -> Call {
+    ++attempts;
+    return Stop{name};
+  };
+  try {
+    return ask<Done>(make_call, deadline, {}, reach_agent).notes;
+  } catch (const Error& error) {
+    // The agent that took the first call, or its successor, has seen the stop through.
+    if (attempts > 1 && error.code() == Code::kNotFound) return {};
+    throw;
+  }
 }
 
 std::vector<std::string> Client::resize(const Resize& change) const {

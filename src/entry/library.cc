@@ -49,7 +49,8 @@ std::string link_with_plain_name(const std::string& library) {
   }
   state.claim();
   const std::string link =
-      fmt::format("{}/lib-{:x}", state.path(), std::hash<std::string>()(library));
+      fmt::format("{}/{}{:x}", state.path(), StateDirectory::kLibraryLinkPrefix,
+                  std::hash<std::string>()(library));
   if (symlink(parent_path(library).c_str(), link.c_str()) != 0 && errno != EEXIST) {
     throw_errno("create", link);
   }

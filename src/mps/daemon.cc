@@ -233,6 +233,16 @@ LogReport Daemon::read_logs(LogPosition since) const {
   return report;
 }
 
+bool Daemon::was_told_anything(LogPosition since) const {
+  try {
+    const auto logs = Directory::find(kLogRole, site_.log_directory, site_.account);
+    const LogReport report = logs ? mps::read_logs(*logs, since) : LogReport();
+    return report.told_to_set || report.told_to_leave;
+  } catch (const Error&) {
+    return false;  // Its user may have spoilt the directory.
+  }
+}
+
 void Daemon::trim_logs() const {
   with_logs(*this, [](const Directory& logs) { mps::trim_logs(logs); });
 }

@@ -102,6 +102,8 @@ class Daemon {
 
   // What MPS has logged since an earlier report's `end`. Neither throws.
   LogReport read_logs(LogPosition since = {}) const;
+  // Whether the log at its site shows a command to change a setting or to leave. It never waits.
+  bool was_told_anything(LogPosition since) const;
   // MPS logs every command, so whoever polls it should call this now and then. It frees the space
   // of all but the last MiB of each log.
   void trim_logs() const;

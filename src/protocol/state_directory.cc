@@ -3,9 +3,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <filesystem>
+
 #include "base/environment.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "base/socket.h"
 
 namespace gpuslice {
 
@@ -20,7 +23,25 @@ StateDirectory StateDirectory::personal() {
 StateDirectory StateDirectory::for_client() {
   // A system agent leaves its socket in place while it restarts, if it has any jobs.
   StateDirectory system = for_system();
-  return variable(kVariable) || access(system.socket().c_str(), F_OK) == 0 ? system : personal();
+  if (variable(kVariable) || status_of(system.socket())) return system;
+  const bool is_there_but_silent = !system.knock(0, Deadline(5s));
+  return is_there_but_silent || status_of(system.socket()) ? system : personal();
+}
+
+// Containers can share these names and not their files, so it tells file systems apart too.
+std::string StateDirectory::door(uid_t agent) const {
+  std::error_code ignored;
+  const std::string place = std::filesystem::weakly_canonical(path_, ignored);
+  const dev_t device = identity_of(parent_path(place)).value_or(FileIdentity()).first;
+  return fmt::format("gpuslice/{}/{}/{:x}", agent, device, std::hash<std::string>()(place));
+}
+
+bool StateDirectory::knock(uid_t agent, Deadline deadline) const {
+  const Fd connection = connect_to_name(door(agent));
+  if (!connection) return true;
+  const std::optional<Peer> peer = peer_of(connection.get());
+  if (peer && peer->uid != agent) return true;         // Anybody can take a name.
+  return deadline.wait_for(connection.get(), POLLIN);  // The agent hangs up when it is done.
 }
 
 void StateDirectory::claim() const {

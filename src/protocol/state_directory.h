@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "base/deadline.h"
 #include "base/gpu_uuid.h"
 
 namespace gpuslice {
@@ -27,11 +28,19 @@ class StateDirectory {
   // Whether this user's client may start an agent here.
   bool allows_agent_on_demand() const;
 
+  // A cleaner can take the socket and the lock from a live agent, and a second agent would then
+  // grant the same memory again. So an agent also listens at a name that is in no file system.
+  std::string door(uid_t agent) const;
+  // Has that user's agent, if there is one, put its files back. False if it does not answer.
+  bool knock(uid_t agent, Deadline deadline) const;
+
   const std::string& path() const { return path_; }
   std::string socket() const { return path_ + "/agent.sock"; }
   std::string start_lock() const { return path_ + "/start.lock"; }
   // Left by a system agent. It holds the path of that agent's configuration, if it had one.
   std::string system_marker() const { return path_ + "/system"; }
+  // Links to installations whose own paths LD_PRELOAD cannot carry begin so.
+  static constexpr std::string_view kLibraryLinkPrefix = "lib-";
   std::string log() const { return path_ + "/agent.log"; }
   std::string history() const { return path_ + "/history.jsonl"; }
   std::string queue() const { return path_ + "/queue.jsonl"; }

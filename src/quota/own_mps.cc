@@ -146,6 +146,8 @@ void keep_daemon_in_slice(const ledger::Terms& terms) {
   putenv(devices.data());
   if (terms.gpu_count == 0) return;
   if (!terms.allows_own_mps()) say_not_used(terms);
+  // If the script has emptied that directory first, a second daemon would start in it.
+  if (has_agents_daemon(meant_directory(), terms)) _exit(0);
   if (const char* directory = names_a_directory() ? nullptr : private_directory()) {
     mkdir(directory, 0755);
     if (access(directory, W_OK) == 0) set_directory(directory);
@@ -179,6 +181,10 @@ void keep_front_end_in_slice(const ledger::Terms& terms, std::span<char*> argume
     keep_daemon_in_slice(terms);
   } else if (result == CUDA_SUCCESS) {
     keep_front_end_in_slice(terms, arguments);
+  } else if (names_a_directory()) {  // The slice has ended, or its ledger is gone.
+    const std::optional<pid_t> daemon = find_daemon(meant_directory());
+    if (daemon && owner_of(*daemon) != Owner::kThisJob)
+      withhold_changes(arguments, "not this job's");
   }
 }
 

@@ -2,10 +2,12 @@
 
 import shutil
 import signal
+import subprocess
 
 import pytest
-from support import GiB, wait_until
+from support import BIN, LIB, NOBODY, GiB, public_build, wait_until
 from support.agent import Agent, agent_pid, hold, kill, ls, refusal, run, slices
+from support.sealed import Sealed
 
 LARGE = "--mode isolated --memory 12G"
 CLEANERS = {
@@ -81,3 +83,57 @@ def test_an_agent_that_cannot_put_its_files_back_is_not_ready(machine, tmp_path)
     records.unlink()
     agent.wait_until_ready()
     assert run(box, LARGE).returncode == 0
+
+
+@pytest.mark.parametrize("removed", ["/run/gpuslice/agent.sock", "/run/gpuslice"])
+def test_a_user_who_misses_the_system_agents_socket_starts_no_second_agent(tmp_path, removed):
+    programs = public_build() / "bin"
+    script = f"""
+        mount -t tmpfs none /run && unset GPUSLICE_STATE_DIR || exit
+        gpusliced >/dev/null 2>&1 &
+        until test -S /run/gpuslice/agent.sock; do sleep 0.01; done
+        gpuslice run {LARGE} sleep 99 >/dev/null 2>&1 &
+        until gpuslice ls | grep -q sleep; do sleep 0.01; done
+        rm -r {removed}
+        setpriv --reuid={NOBODY} --regid={NOBODY} --clear-groups \
+            {programs}/gpuslice run {LARGE} true
+    """
+    with Sealed(tmp_path, [programs / "gpuslice-sim", "--gpus=1x16GiB", "--"]) as host:
+        assert "no room" in refusal(host.run("sh", "-c", script))
+
+
+def test_another_spelling_of_a_removed_directory_finds_its_agent(machine):
+    box = machine()
+    hold(box, LARGE)
+    clean(box, "everything")
+    assert "no room" in refusal(run(box, LARGE, env={"GPUSLICE_STATE_DIR": f"/{box.state_dir}/."}))
+
+
+def test_a_job_whose_ledger_was_gone_at_a_restart_is_no_escape_and_gets_a_new_one(
+    machine, tmp_path
+):
+    box = machine()
+    agent = Agent(box, tmp_path, "gpuslice: {stopEscapes: true}")
+    script = "gpuslice-load --duration 3s --pause 100ms >&2; echo $?; read go; gpuslice-load"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    job = box.popen("gpuslice", "run", *LARGE.split(), "--name=a", "sh", "-c", script, **pipes)
+    wait_until(box.held, "the job to start CUDA")
+    agent.end()
+    (ledger,) = box.state_dir.glob("slices/*/ledger")
+    ledger.unlink()
+    agent.start()
+    assert job.stdout.readline() == "0\n"
+    wait_until(ledger.exists, "a new ledger")
+    job.communicate("\n", 30)
+    assert job.returncode == 0
+
+
+def test_the_link_to_a_library_with_a_space_in_its_path_is_put_back(machine, tmp_path):
+    box = machine()
+    for part in (BIN, LIB):
+        shutil.copytree(part, tmp_path / "my tools" / part.name, symlinks=True)
+    job = box.job(tmp_path / "my tools/bin/gpuslice", "run", *LARGE.split(), "--")
+    assert job.pid
+    (link,) = box.state_dir.glob("lib-*")
+    link.unlink()
+    wait_until((link / "libgpuslice-quota.so").exists, "the link")

@@ -144,3 +144,16 @@ def test_the_queue_keeps_its_order_though_jobs_come_back_in_another(machine, sig
         running.exit()
         running = job
         assert job.pid
+
+
+def test_a_stopped_job_keeps_its_place_over_two_restarts(machine):
+    box = machine()
+    hold(box)
+    first, _ = (enqueue(box, f"--memory 12G --name {name}") for name in "ab")
+    first.process.send_signal(signal.SIGSTOP)
+    for _ in range(2):
+        kill(agent_pid(box))
+        # It is answered only when the agent has given up waiting for the first.
+        assert "no running slice" in box.run("gpuslice", "stop", "nobody").stderr
+    first.process.send_signal(signal.SIGCONT)
+    wait_until(lambda: queued(box) == ["a", "b"], "the first to have its place")

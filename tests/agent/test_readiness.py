@@ -155,3 +155,12 @@ def test_the_agent_names_its_features_and_refuses_a_request_that_needs_another(m
     refused = call(box, "acquire", request={**request, "needs": [*features, "time_travel"]})
     assert "lacks the feature 'time_travel'" in refused["cause"]
     assert "slice" in call(box, "acquire", request={**request, "needs": features})
+
+
+def test_an_agent_is_not_ready_while_no_gpu_answers(machine, tmp_path):
+    box = machine()
+    agent = Agent(box, tmp_path)
+    box.set(gpu_lost=1)
+    assert "NVML answers for no GPU" in agent.ready().stderr
+    box.set(gpu_lost=0)
+    agent.wait_until_ready()

@@ -138,3 +138,41 @@ def test_an_unreachable_daemon_is_still_watched(shared, victim):
     kill(getattr(shared, victim))
     shared.await_log("affected jobs: neighbour")
     shared.assert_is_replaced_once_idle()
+
+
+@pytest.mark.parametrize("prefix", ["", "env -u LD_PRELOAD"])
+def test_a_wrapper_that_clears_the_directory_for_its_own_daemon_harms_nobody(shared, prefix):
+    script = f"rm -r {shared.pipe}/*; {prefix} {CONTROL} -d"
+    run(shared.box, OVERLAP, "sh", "-c", script, check=True)
+    shared.await_log("cannot be asked")
+    run(shared.box, "--share 1/4", *LOAD, check=True)
+    shared.assert_neighbour_is_well()
+    shared.assert_is_replaced_once_idle()
+
+
+def test_the_very_next_job_is_spared_a_setting_that_reached_the_daemon(shared):
+    shared.ask("set_active_thread_percentage {server} 5")
+    shared.assert_next_job_gets_its_grant()
+
+
+def test_the_very_next_job_is_not_granted_on_a_removed_socket(machine):
+    box = machine()
+    run(box, OVERLAP, "sh", "-c", 'rm -r "${CUDA_MPS_PIPE_DIRECTORY:?}"', check=True)
+    run(box, OVERLAP, *LOAD, check=True)
+
+
+def test_a_job_with_nothing_on_the_gpu_gets_a_new_daemon_for_one_that_it_cannot_reach(machine):
+    box = machine()
+    job = hold(box, OVERLAP)
+    first = daemon_pid(box)
+    (Path(gpu(box)["mps"]["pipe_directory"]) / "control").unlink()
+    wait_until(lambda: not is_alive(first) and gpu(box).get("mps", {}).get("state") == "running")
+    assert job.init().try_alloc(MiB) == 0
+
+
+def test_a_process_that_outlives_its_slice_cannot_tell_the_daemon_to_quit(shared):
+    inherited = run(shared.box, OVERLAP, "env", "-0").stdout.split("\0")[:-1]
+    wait_until(lambda: len(slices(shared.box)) == 1, "the slice to be freed")
+    env = dict(entry.split("=", 1) for entry in inherited)
+    assert "is not sent" in shared.box.run(CONTROL, input="quit\n", env=env).stderr
+    shared.assert_next_job_gets_its_grant()

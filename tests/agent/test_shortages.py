@@ -67,3 +67,24 @@ def test_a_log_that_nobody_reads_holds_up_nobody_and_says_what_it_lacks(machine)
     os.read(agent.stderr.fileno(), 4096)
     run(box, f"{ISOLATED} --memory 1G", check=True)
     assert "line(s) could not be written" in agent.stderr.readline()
+
+
+def test_a_terminal_that_nobody_reads_holds_up_nobody(machine):
+    box = machine()
+    unread, terminal = os.openpty()
+    with open(unread), open(terminal):
+        box.popen("gpusliced", stderr=terminal)
+        wait_until(lambda: box.run("gpuslice", "ready").returncode == 0, "the agent")
+        for number in range(100):
+            run(box, f"{ISOLATED} --memory 1G --name {number:0120}", check=True, timeout=20)
+
+
+def test_a_system_agent_restarts_with_no_space(machine, tmp_path):
+    require_root()
+    box = machine()
+    agent = Agent(box, tmp_path)
+    hold(box, "--memory 1G --name a")
+    agent.end()
+    command = ["prlimit", "--fsize=0", "gpusliced", "--config", agent.config]
+    successor = box.popen(*command, stderr=subprocess.PIPE)
+    assert "a: adopted" in successor.stderr.readline()

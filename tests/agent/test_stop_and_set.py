@@ -237,3 +237,17 @@ def test_set_refuses_a_lease_that_limits_nothing(machine):
     result = box.run("gpuslice", "set", "a", "--memory=2G")
     assert result.returncode == 1 and "no limits to change" in result.stderr
     assert slices(box)["a"]["gpus"][0]["memory_limit"] == granted
+
+
+def test_the_next_agent_finishes_a_stop_whose_command_has_ended(machine, tmp_path):
+    box = machine()
+    agent = Agent(box, tmp_path, "gpuslice: {stopGrace: 2s}")
+    script = "(trap '' TERM; exec sh -c 'echo $$; exec sleep 99') & wait"
+    command = ["gpuslice", "run", "--name=a", "--memory=1G", "sh", "-c", script]
+    leader = box.popen(*command, stdout=subprocess.PIPE)
+    stubborn = int(leader.stdout.readline())
+    stop = box.popen("gpuslice", "stop", "a", stdout=subprocess.DEVNULL)
+    leader.wait(30)
+    assert slices(box)["a"]["state"] == "stopping"
+    agent.end(signal.SIGKILL)
+    assert stop.wait(60) == 0 and not is_alive(stubborn)

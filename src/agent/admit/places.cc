@@ -29,7 +29,9 @@ std::optional<Places::Place> Places::reclaim(uid_t uid, const std::string& key) 
 
 void Places::stop_waiting() {
   give_up_at_ = loop_.now();
-  for (const auto& [whose, place] : absent_) leave(place.ticket, false);
+  for (const auto& [whose, place] : absent_) {
+    if (!place.caller) leave(place.ticket, false);  // The next agent can tell if the rest live.
+  }
 }
 
 void Places::join(const Place& place) {

@@ -24,7 +24,7 @@ class Places {
   // come, or none has for kTimeToReturn.
   bool awaits_callers() const { return !absent_.empty() && !loop_.has_reached(give_up_at_); }
   Moment give_up_at() const { return give_up_at_; }
-  // After that. One who comes even later still gets its ticket back, but not from the next agent.
+  // After that. One who comes even later still gets its ticket back.
   void stop_waiting();
   std::optional<Place> reclaim(uid_t uid, const std::string& key);
   Ticket last_ticket() const { return last_ticket_; }

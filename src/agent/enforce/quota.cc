@@ -75,7 +75,7 @@ void QuotaEnforcer::apply(RunningSlice& running) {
   provide_ledger(running);
   provide_pid_socket(slice);
   for (const Grant& grant : slice.grants) provide_turn_page(grant.gpu);
-  if (is_new) return;
+  if (is_new || !running.ledger()) return;
   // Under a ledger that it has damaged, a job can allocate nothing anyway.
   const int error = ledger::update(running.ledger().get(), terms_of(slice));
   if (error != 0 && running.usage().intact) throw_errno("write the limits of", slice.name, error);
@@ -106,11 +106,12 @@ void QuotaEnforcer::provide_ledger(RunningSlice& running) const {
     running.ledger_is_removed = identity_of(path) != identity_of(open);
     if (!running.ledger_is_removed || running.has_ended()) return;
     if (!ledger::close_if_unused(open.get())) return;
+  } else if (running.was_adopted()) {
+    running.ledger_is_removed = !identity_of(path);
+    if (!running.ledger_is_removed) return running.use_ledger(open_file(path, O_RDWR | O_NOFOLLOW));
+    if (!running.is_idle() || running.has_ended()) return;
   }
   make_directory(slice.directory, 0755);
-  if (running.was_adopted() && !running.ledger()) {
-    return running.use_ledger(open_file(path, O_RDWR | O_CREAT | O_NOFOLLOW));
-  }
   const std::string draft = path + ".new";
   Fd made = open_file(draft, O_RDWR | O_CREAT | O_TRUNC | O_NOFOLLOW);
   if (const int error = ledger::create(made.get(), terms_of(slice)))

@@ -108,13 +108,13 @@ std::optional<std::vector<std::string>> Resizer::try_one(const Pending& pending,
   const Slice& slice = running->slice();
   const Change& change = pending.order.change;
   check_job(*running, change);
-  const Growth growth = grow(slice, change, gpu_states);
+  const Growth outlook = grow(slice, change, gpu_states);
   if (const Bytes growth = growth_of(*running, change.memory.value_or(0));
       growth > 0 && !slice.is_a_schedulers()) {
     const Holdings wanted{slices_.holdings_of(slice.uid).memory + growth};
     if (const auto error = limits_.check(slice.uid, wanted)) throw Error(*error);
   }
-  if (growth == Growth::kReady) {
+  if (outlook == Growth::kReady) {
     std::vector<std::string> notes = resize(*running, change);
     log("{}: {}", slice.name, join(notes, "; "));
     return notes;

@@ -75,7 +75,7 @@ void RunningSlice::use_ledger(Fd ledger) {
 
 void RunningSlice::read_ledger() {
   static std::array<ledger::ProcessUsage, ledger::kMaxProcesses> processes;
-  usage_ = ledger::read(ledger_.get(), processes);
+  usage_ = ledger_ ? ledger::read(ledger_.get(), processes) : ledger::Usage{.intact = true};
   attached_.assign(processes.begin(), processes.begin() + usage_.process_count);
   for (std::size_t i = 0; i < occupancy.size(); ++i) {
     believable_[i] =
@@ -160,13 +160,14 @@ std::vector<Process> RunningSlice::known_processes() const {
 
 void RunningSlice::try_to_close() {
   if (slice().leader && !has_ended()) leader_ended_ = exit_watch_->has_ended();
-  if (!has_ended() || is_closed_ || !escapes.empty()) return;
+  // While a stop is under way, its record is what tells the next agent to finish it.
+  if (!has_ended() || is_closed_ || !escapes.empty() || record_.stopping) return;
   is_closed_ = ledger_ ? ledger::close_if_unused(ledger_.get())
                        : !identity_of(slice().directory + "/" + ledger::kLedgerFile);
 }
 
 void RunningSlice::watch_what_lingers() {
-  if (!has_ended()) return;
+  if (!has_ended() || record_.stopping) return;
   const std::vector<Process> lingering = known_processes();
   if (!lingering.empty()) exit_watch_.emplace(context_.loop, lingering.front(), context_.on_exit);
   // What kept it open as the round began has gone since, and no event will say so.

@@ -58,7 +58,9 @@ class RunningSlice {
   void note_release();
   void note_stopping(bool is_stopping);
 
-  const Fd& ledger() const { return ledger_; }  // empty until it could be opened
+  const Fd& ledger() const {
+    return ledger_;
+  }  // empty if it could not be opened, or was gone when the slice was adopted
   void use_ledger(Fd ledger);
   void read_ledger();
   const ledger::Usage& usage() const { return usage_; }
@@ -89,6 +91,8 @@ class RunningSlice {
 
   // Its leader, and its processes that are known to use a GPU.
   std::vector<Process> known_processes() const;
+  // A survey has looked, and none of its processes is on a GPU.
+  bool is_idle() const { return was_surveyed && attached_.empty() && escapes.empty(); }
   bool has_ended() const { return leader_ended_ || slice().released; }
   // If the job has ended and none of its processes holds a GPU, shuts out any that come later.
   void try_to_close();
@@ -99,6 +103,7 @@ class RunningSlice {
   std::vector<SliceOccupancy> occupancy;  // in the order of the grants
   std::vector<Escape> escapes;
   std::vector<Process> own_mps_servers;
+  bool was_surveyed = false;  // last time, with all of its GPUs answering
   bool ledger_is_removed = false;
 
   std::uint32_t mps_failures_seen = 0;

@@ -151,15 +151,22 @@ Survey::Credit Survey::credit_ledgers(const GpuUuid& gpu, Unclaimed& unclaimed) 
 void Survey::account_for_the_rest() {
   for (RunningSlice& running : slices_) running.escapes.clear();
   for (const MonitoredGpu& gpu : gpus_) account_for_the_rest_on(gpu);
-  for (RunningSlice& running : slices_) running.claim_own_mps_servers();
+  for (RunningSlice& running : slices_) {
+    running.claim_own_mps_servers();
+    running.was_surveyed = std::ranges::all_of(running.slice().grants, [&](const Grant& grant) {
+      const MonitoredGpu* gpu = gpus_.find(grant.gpu);
+      return gpu != nullptr && gpu->has_answered() && !findings_.at(grant.gpu).footprint.in_flux;
+    });
+  }
 }
 
 void Survey::put_down_to_its_owner(const UnlistedProcess& unlisted, const GpuUuid& gpu,
                                    Bytes memory) {
   RunningSlice* running = unlisted.slice ? slices_.find(*unlisted.slice) : nullptr;
   if (running != nullptr) {
-    running->escapes.push_back(
-        {unlisted.process, gpu, memory, loop_.since(unlisted.first_seen) > kEscapeTime});
+    // With no ledger to look in, there is no telling that it lacks the library.
+    const bool is_confirmed = running->ledger() && loop_.since(unlisted.first_seen) > kEscapeTime;
+    running->escapes.push_back({unlisted.process, gpu, memory, is_confirmed});
   }
   if (const auto position = running != nullptr ? running->position_of(gpu) : std::nullopt) {
     SliceOccupancy& occupancy = running->occupancy[*position];

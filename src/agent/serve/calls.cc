@@ -126,6 +126,11 @@ void Agent::serve(const CallerPtr& caller, const Stop& call) {
     wake();
     return caller->reply(Done{});
   }
+  if (admission_.is_resuming() && slices_.named(printable(call.name)) == nullptr) {
+    // It may name a queued job that is on its way back.
+    after_resuming_.emplace_back([this, caller, call] { dispatch(caller, call); });
+    return;
+  }
   RunningSlice& running = owned_slice(*caller, call.name);
   log("{}: stopping, for {}", running.slice().name, names_.of(caller->peer().uid));
   stopper_.stop(running, [this, caller, slice = running.slice()](
@@ -148,7 +153,14 @@ void Agent::reply_to_stop(const CallerPtr& caller, const Slice& slice, Done done
 }
 
 void Agent::serve(const CallerPtr& caller, const Resize& call) {
-  const Slice& slice = owned_slice(*caller, call.name).slice();
+  const RunningSlice& running = owned_slice(*caller, call.name);
+  const Slice& slice = running.slice();
+  if (!running.ledger()) {
+    throw Error(
+        Code::kUnavailable,
+        fmt::format("the ledger of {} is gone, so new limits would not reach it", slice.name),
+        "try again when its processes that use CUDA have ended");
+  }
   if (slice.is_a_schedulers()) {
     require_administrator(*caller, "resize a slice that a scheduler has granted");
   }
@@ -189,6 +201,9 @@ void Agent::serve(const CallerPtr& caller, const AskConfiguration&) {
   std::vector<std::string> pending =
       obstacle ? std::vector{"the agent cannot grant: " + obstacle->cause()}
                : enforcers_.unapplied(survey_.gpu_states());
+  if (pending.empty() && std::ranges::none_of(gpus_, &MonitoredGpu::has_answered)) {
+    pending.emplace_back("the agent cannot grant: NVML answers for no GPU");
+  }
   if (pending.empty() && !config_.is_applied()) {
     pending.emplace_back("the agent is applying its configuration");
   }

@@ -20,6 +20,7 @@ DaemonSteps steps_that_succeed() {
   return {.handle_of = [](const GpuUuid& gpu) { return nvidia::Gpu{.uuid = gpu}; },
           .require_programs = [] {},
           .drain = [](const mps::Daemon&, const std::string&) { return Drain(); },
+          .seems_disturbed = [](const ManagedDaemon&) { return false; },
           .bring_up =
               [](ManagedDaemon& managed, bool) {
                 take_a_while();

@@ -101,6 +101,11 @@ void MpsPool::locate_gpus(Group& group) const {
 void MpsPool::catch_up() {
   spoken_for_.clear();
   for (const Callback& follow_up : std::exchange(finished_, {})) log_failure(failure_of(follow_up));
+  for (Group& group : groups_) {
+    const bool was_disturbed = group.is_disturbed;
+    group.is_disturbed = group.state == State::kRunning && steps_.seems_disturbed(group.managed);
+    if (group.is_disturbed && !was_disturbed) group.next_step = loop_.now();
+  }
   if (gpus_known_ == gpus_.size()) return;
   // A GPU that was hung when the agent started may have a daemon at work.
   for (Group& group : groups_) locate_gpus(group);
@@ -320,6 +325,10 @@ void MpsPool::tend(Group& group, GpuStates gpu_states) {
     const bool has_idled =
         !is_needed(gpu_state) && loop_.now() - group.needed_at >= settings_.idle_timeout;
     if (!gpu_state.has(Mode::kOverlap) && (must_make_way || has_idled)) return stop(group);
+    // Its jobs' next processes need one that they can reach.
+    if (group.managed.unreachable && std::ranges::all_of(jobs_of(group), &RunningSlice::is_idle)) {
+      return stop(group);
+    }
     collect_reports(group);
     if (group.managed.unreachable) group.reports.clear();
     if (!group.working && !group.reports.empty()) weigh_reports(group, gpu_states);
@@ -376,7 +385,8 @@ std::optional<std::string> MpsPool::prepare(const Plan& plan, const Credentials&
     is_clear = false;
     const bool is_running = group->state == State::kRunning;
     if (plan.mode == Mode::kOverlap && suits(*group, gpus, owner)) {
-      is_served = is_running && group->verified_generation >= 0 && group->doubts == 0;
+      is_served = is_running && group->verified_generation >= 0 && group->doubts == 0 &&
+                  !group->is_disturbed;
     } else if (has_the_say && is_running && !gpu_state.has(Mode::kOverlap)) {
       stop(*group);
     }

@@ -20,6 +20,7 @@ struct DaemonSteps {
   std::function<nvidia::Gpu(const GpuUuid&)> handle_of;
   Callback require_programs = mps::require_programs;
   std::function<Drain(const mps::Daemon&, const std::string& slice_name)> drain = drain_through;
+  std::function<bool(const ManagedDaemon&)> seems_disturbed = &ManagedDaemon::seems_disturbed;
   std::function<void(ManagedDaemon&, bool with_client)> bring_up = &ManagedDaemon::bring_up;
   std::function<void(ManagedDaemon&)> prove = &ManagedDaemon::prove;
   std::function<void(ManagedDaemon&)> check = &ManagedDaemon::check;
@@ -70,6 +71,7 @@ class MpsPool final : public Enforcer {
     bool working = false;  // A step is running in the background.
     int verified_generation = -1;
     int doubts = 0;  // jobs that have left since the last check began, and may have wedged it
+    bool is_disturbed = false;  // as this round began
     Moment next_step;
     Moment ignore_reports_until;
     std::map<SliceId, std::string> reports;  // by jobs that were turned away, not yet weighed

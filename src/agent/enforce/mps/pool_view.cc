@@ -147,6 +147,8 @@ std::vector<std::string> MpsPool::unapplied(GpuStates gpu_states) const {
     std::string reason;
     if (group != nullptr && group->managed.unreachable) {
       reason = "takes no new jobs until its present ones end, since " + group->managed.unasked;
+    } else if (running && group->is_disturbed) {
+      reason = "has lost its socket or been sent a command, and is being checked";
     } else if (group != nullptr && is_outdated(*group)) {
       reason = gpu_state.has(Mode::kOverlap) ? "keeps its old settings until its jobs end"
                                              : "is stopping, to take the new settings";

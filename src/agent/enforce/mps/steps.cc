@@ -6,6 +6,7 @@
 #include "base/cold_start.h"
 #include "base/error.h"
 #include "base/files.h"
+#include "mps/members.h"
 #include "protocol/json.h"
 
 namespace gpuslice {
@@ -54,6 +55,10 @@ std::string ManagedDaemon::with_log(const std::string& problem) const {
   if (trouble.empty()) trouble = logged_trouble;
   if (trouble.empty() || problem.find(trouble) != std::string::npos) return problem;
   return fmt::format("{} (MPS logged: {})", problem, trouble);
+}
+
+bool ManagedDaemon::seems_disturbed() const {
+  return daemon.has_lost_socket() || daemon.was_told_anything(logs_read);
 }
 
 void ManagedDaemon::take_exclusive_mode() {
@@ -241,6 +246,11 @@ void ManagedDaemon::check() {
   if (logged.crash_loop()) throw Error(Code::kMps, "the MPS server keeps crashing");
   const auto current = std::ranges::find_if(
       *servers, [&](const mps::Server& one) { return one.pid == record.server.value_or(one.pid); });
+  if (current == servers->end() && !unreachable && record.server) {
+    // A script may have emptied the directory, and started a daemon of its own there.
+    const auto server = Process::find(*record.server);
+    if (server && mps::runs_mps(*server)) return give_up_on("another daemon answers in its place");
+  }
   if (current == servers->end()) throw Error(Code::kMps, "the MPS server has died");
   using State = mps::Server::State;
   if (current->state == State::kFault || (current->state == State::kUnknown && logged.gpu_fault)) {

@@ -38,6 +38,8 @@ struct ManagedDaemon {
   // Writes the record, and makes its directory again if that has gone. It is quick.
   void save() const;
   std::string record_path() const;
+  // Something has happened to it since the last check. This is quick enough for the loop.
+  bool seems_disturbed() const;
 
   // `problem`, with MPS's own account of it.
   std::string with_log(const std::string& problem) const;

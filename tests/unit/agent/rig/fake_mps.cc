@@ -10,6 +10,7 @@ DaemonSteps FakeMps::steps() {
   return {.handle_of = [](const GpuUuid& gpu) { return nvidia::Gpu{.uuid = gpu}; },
           .require_programs = [] {},
           .drain = [](const mps::Daemon&, const std::string&) { return Drain(); },
+          .seems_disturbed = [](const ManagedDaemon&) { return false; },
           .bring_up = std::bind_front(&FakeMps::bring_up, this),
           .prove = std::bind_front(&FakeMps::prove, this),
           .check = std::bind_front(&FakeMps::check, this),
