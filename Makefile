@@ -37,11 +37,11 @@ demo: all
 QUICK := $(addprefix tests/,agent capi doctor pace quota repository tools) \
   $(patsubst %,--ignore-glob='*/test_%.py',failed_calls mps_health ordeals real_driver stress)
 check: build-tests
-	ctest --preset default --parallel 2
+	MODEL_SEEDS=1-4 ctest --preset default --parallel 2
 	$(PYTHON) -m pytest -n 5 $(QUICK)
 
 test: build-tests released-build $(if $(shell command -v micromamba),frameworks)
-	ctest --preset default
+	ctest --preset default --parallel 2
 	$(PYTHON) -m pytest -n 5
 	@if command -v micromamba >/dev/null; then $(MAKE) --no-print-directory test-gpu-bundle; fi
 
