@@ -8,11 +8,11 @@ import subprocess
 from support import Machine
 
 WORKERS = 25
-# Two fit on a GPU and three do not, so each job needs the memory of one that has just ended.
+# Two fit on a GPU and three do not, so each job needs the memory of one that has just ended. Their
+# lengths differ, so that one starts while its neighbour's memory is draining.
 WORKER = """for job in $(seq "$1"); do
-    said=$(gpuslice run --wait --mode=isolated --memory=7G \
-        gpuslice-load --memory=6600M --kernels=1 --kernel-time=$((1 + ($$ + job) * 37 % 90))ms 2>&1) ||
-        echo "$said" | tail -n 1
+    load="gpuslice-load --memory=6600M --kernels=1 --kernel-time=$((1 + ($$ + job) * 37 % 90))ms"
+    said=$(gpuslice run --wait --mode=isolated --memory=7G $load 2>&1) || echo "$said" | tail -n 1
 done"""
 
 
