@@ -99,8 +99,12 @@ Usage read(int fd, std::span<ProcessUsage, kMaxProcesses> processes) {
     usage.mps_failures = head.mps_failures;
     usage.last_mps_failure = head.last_mps_failure;
     std::ranges::transform(head.gpus, usage.gpus.begin(), [](const GpuRecord& gpu) {
-      return GpuUsage{0, std::min(gpu.peak_memory.load(), kMaxBytes), gpu.refusals, gpu.busy_ns,
-                      gpu.held.total_ns};
+      return GpuUsage{0,
+                      std::min(gpu.peak_memory.load(), kMaxBytes),
+                      gpu.refusals,
+                      gpu.busy_ns,
+                      gpu.held.total_ns,
+                      gpu.turnover};
     });
   }
 

@@ -28,6 +28,7 @@ struct GpuUsage {
   std::uint64_t refusals;  // allocations refused at the cap
   std::uint64_t busy_ns;   // GPU time used so far, where launches are paced
   std::uint64_t held_ns;   // as in layout.h's HeldTime
+  std::uint64_t turnover;  // all that has ever been reserved
 };
 
 struct Usage {

@@ -99,6 +99,14 @@ TEST(SteadyCharge, RisesOnlyWhenTheDriverHasHadItsTimeAndFallsAtOnce) {
   EXPECT_EQ(charge.observe(3 * kGiB, start + 2 * kTime + 2ms), 2 * kGiB);
 }
 
+TEST(SteadyCharge, SeesThroughAFreeAndANewAllocationBetweenTwoLooks) {
+  const Clock::time_point start;
+  SteadyCharge charge;
+  charge.observe(3 * kGiB, start, 3 * kGiB);
+  EXPECT_EQ(charge.observe(3 * kGiB, start + 1s, 5 * kGiB), kGiB);
+  EXPECT_EQ(charge.observe(3 * kGiB, start + 2s, 5 * kGiB), 3 * kGiB);
+}
+
 TEST(SteadyCharge, DoesNotTakeALongGapForProofOfANewCharge) {
   SteadyCharge charge;
   charge.observe(0, {});

@@ -143,7 +143,8 @@ Survey::Credit Survey::credit_ledgers(const GpuUuid& gpu, Unclaimed& unclaimed) 
     theirs.uncharged += allow(own.uncharged);
     const Bytes unproven = room_at_first - room;
     theirs.fresh += unproven - running.occupancy[*position].unproven.observe(
-                                   std::max<Bytes>(unproven - without_context, 0), loop_.now());
+                                   std::max<Bytes>(unproven - without_context, 0), loop_.now(),
+                                   running.usage().gpus[*position].turnover);
   }
   return theirs;
 }

@@ -50,6 +50,18 @@ TEST(HungGpu, AtTheAgentsStartJoinsLaterWithItsJobsAndItsDaemon) {
   EXPECT_EQ(machine.run(overlap(3)).mps_server(), job.mps_server());
 }
 
+TEST(HungGpu, AtTheAgentsStartHasItsDaemonsRecordPutBack) {
+  Machine machine({.gpus = 2});
+  const Job& job = machine.run(on_gpu(1, overlap(4)));
+  machine.gpus[1].hang();
+  machine.restart_agent(Ending::kCrash);
+  remove_tree(machine.state.daemon_records());
+  machine.wait(3s);
+  machine.gpus[1].wake();
+  machine.restart_agent(Ending::kCrash);
+  EXPECT_EQ(machine.run(on_gpu(1, overlap(4))).mps_server(), job.mps_server());
+}
+
 TEST(HungGpu, AtTheAgentsStartCostsNoRequestItsPlaceInTheQueue) {
   Machine machine({.gpus = 2});
   Job& running = machine.run(on_gpu(1, isolated(12)));

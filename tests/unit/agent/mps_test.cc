@@ -165,6 +165,7 @@ TEST(MpsReports, OnAFullGpuCountOnlyIfASecondJobBearsThemOut) {
 TEST(MpsDaemon, ThatIsUnreachableKeepsItsJobsGetsNoMoreAndIsReplacedAfterThem) {
   Machine machine;
   Job& job = machine.run(overlap(4));
+  job.fill();
   machine.mps.on(0)->health = Health::kUnreachable;
   EXPECT_FALSE(is_replaced(machine, job, 1min));
   const Job& next = machine.enqueue(overlap(4));

@@ -55,10 +55,6 @@ MpsPool::MpsPool(const Node& node, DaemonSteps steps)
       slices_(node.slices),
       wake_(node.wake),
       steps_(std::move(steps)) {
-  adopt();
-}
-
-void MpsPool::adopt() {
   adopt_records<protocol::DaemonRecord>(
       state_.daemon_records(), "MPS daemon",
       [this](protocol::DaemonRecord record) { adopt(std::move(record)); });
@@ -66,7 +62,8 @@ void MpsPool::adopt() {
 }
 
 void MpsPool::adopt(protocol::DaemonRecord record) {
-  if (!has_gpu_of(record)) throw Error(Code::kNotFound, "none of its GPUs is there");
+  if (record.gpus.empty()) throw Error(Code::kInvalid, "the record names no GPU");
+  if (!has_gpu_of(record)) return awaiting_gpus_.push_back(std::move(record));
   if (std::ranges::any_of(record.gpus, [&](const auto& gpu) { return group_on(gpu.uuid); })) return;
   Group& group = add(std::move(record));
   group.state = group.managed.record.proven ? State::kRunning : State::kStopping;
@@ -109,13 +106,18 @@ void MpsPool::catch_up() {
   if (gpus_known_ == gpus_.size()) return;
   // A GPU that was hung when the agent started may have a daemon at work.
   for (Group& group : groups_) locate_gpus(group);
-  adopt();
+  for (auto& record : std::exchange(awaiting_gpus_, {})) adopt(std::move(record));
+  gpus_known_ = gpus_.size();
 }
 
 void MpsPool::restore() {
   for (const Group& group : groups_) {
     const bool is_being_written = group.working && group.state != State::kRunning;
     if (!is_being_written && !identity_of(group.managed.record_path())) group.managed.save();
+  }
+  for (const protocol::DaemonRecord& record : awaiting_gpus_) {
+    const std::string path = record_path_in(state_.daemon_records(), record);
+    if (!identity_of(path)) replace_file(path, protocol::encode(record));
   }
 }
 
@@ -219,7 +221,7 @@ void MpsPool::stop(Group& group) {
       Trouble& trouble = troubles_[gpu];
       if (std::exchange(trouble.stuck, false)) trouble.problem.clear();
     }
-    // It is tried again on the GPUs that still need it, or by an agent that finds them.
+    // It is tried again on the GPUs that still need it, or when they are found.
     if (failure && has_gpu_of(group.managed.record)) {
       Group& rest = add(group.managed.record);
       rest.state = State::kStopping;
@@ -228,6 +230,8 @@ void MpsPool::stop(Group& group) {
         troubles_[gpu].problem = failure->cause();
         troubles_[gpu].stuck = true;
       }
+    } else if (failure) {
+      awaiting_gpus_.push_back(group.managed.record);
     }
     groups_.remove_if([&](const Group& other) { return &other == &group; });
   });

@@ -86,7 +86,6 @@ class MpsPool final : public Enforcer {
     Moment retry_at;
   };
 
-  void adopt();
   void locate_gpus(Group& group) const;
   void adopt(protocol::DaemonRecord record);
   bool has_gpu_of(const protocol::DaemonRecord& record) const;
@@ -127,6 +126,7 @@ class MpsPool final : public Enforcer {
   Watch next_look_;
   bool winding_down_ = false;
   std::list<Group> groups_;
+  std::vector<protocol::DaemonRecord> awaiting_gpus_;  // none of which has been found yet
   std::map<GpuUuid, Trouble> troubles_;
   mutable bool has_programs_ = false;
 };

@@ -41,9 +41,11 @@ bool binds(const std::optional<mps::MemoryLimit>& limit, const nvidia::Gpu& gpu)
 
 }  // namespace
 
-std::string ManagedDaemon::record_path() const {
-  return fmt::format("{}/{}.json", records_directory, record.gpus.front().uuid.text);
+std::string record_path_in(const std::string& directory, const protocol::DaemonRecord& record) {
+  return fmt::format("{}/{}.json", directory, record.gpus.front().uuid.text);
 }
+
+std::string ManagedDaemon::record_path() const { return record_path_in(records_directory, record); }
 
 void ManagedDaemon::save() const {
   make_directory(records_directory, 0700);

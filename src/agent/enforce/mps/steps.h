@@ -8,6 +8,8 @@
 
 namespace gpuslice {
 
+std::string record_path_in(const std::string& directory, const protocol::DaemonRecord& record);
+
 struct ManagedDaemon {
   mps::Daemon daemon;
   std::vector<nvidia::Gpu> gpus;  // in the record's order; with no handle if it was not found
