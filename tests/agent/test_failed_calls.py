@@ -141,15 +141,19 @@ def test_a_failed_call_while_the_agent_starts_and_adopts(box, tmp_path):
             return call(box, "ask_configuration")
 
     def trial(command):
+        # SIGTERM reaches the loop through a pipe, where no shortage fails a read or a write.
+        ending = (
+            signal.SIGKILL if re.search("inject=(read|write):", str(command)) else signal.SIGTERM
+        )
         kill(agent_pid(box))
         tracer = box.popen(*command, "gpusliced", stderr=subprocess.PIPE)
         wait_until(lambda: tracer.poll() is not None or is_serving(), "the agent to serve or exit")
         if tracer.poll() is None:
             assert not succeeds(box, "run", "--mode=isolated", "--memory=12G", "true")
-            kill(agent_pid(box), signal.SIGTERM)
+            kill(agent_pid(box), ending)
         said = tracer.communicate(timeout=30)[1]
         if "umask" in log.read_text():  # The agent's first call. The loader's come before it.
-            assert said and tracer.returncode in (0, 1), (tracer.returncode, said)
+            assert said and tracer.returncode in (0, 1, -signal.SIGKILL), (tracer.returncode, said)
         assert list(slices(box)) == ["bystander"]
         expect_all_is_well(box)
 
