@@ -137,7 +137,7 @@ AgentOptions choose_options(const std::optional<std::string>& config_file, bool 
         node, DaemonSteps{[](const GpuUuid& gpu) { return devices.handle_of(gpu); }}));
     return all;
   });
-  const std::array signals{
+  [[maybe_unused]] const std::array signals{
       loop.on_signal(SIGHUP, [] { agent.reload(); }),
       loop.on_signal(SIGINT, [] { agent.shut_down(Agent::Exit::kForGood); }),
       loop.on_signal(SIGTERM, [] { agent.shut_down(Agent::Exit::kForGood); }),

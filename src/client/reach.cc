@@ -86,7 +86,8 @@ std::optional<Connection> start_on_demand(const StateDirectory& state, Deadline 
   std::optional<Connection> connection;
   deadline.ask_until([&] {
     const bool has_lock = lock.try_lock();
-    if ((connection = Connection::open(state, deadline))) return true;
+    connection = Connection::open(state, deadline);
+    if (connection) return true;
     if (!has_lock && has_agent_on_its_way(state)) holders_turn = Deadline(kStarterTimeout);
     if (!has_lock && !holders_turn.passed()) return false;
     start_agent(state, deadline);

@@ -72,6 +72,7 @@ Entry helper_entry(const Environment& inside) {
 
 std::vector<Assignment> mps_variables(const Slice& slice) {
   std::vector<std::string> limits;
+  limits.reserve(slice.grants.size());
   for (const Grant& grant : slice.grants) {
     limits.push_back(fmt::format("{}={}M", limits.size(), std::max<Bytes>(grant.memory / kMiB, 1)));
   }

@@ -1,6 +1,6 @@
 // Preloaded into `gpuslice batch`. A call fails for as long as the current directory has a file
 // named "short-of-CALL". Each failure adds a line to that file.
-#define _GNU_SOURCE
+#define _GNU_SOURCE  // NOLINT(bugprone-reserved-identifier): glibc asks for this name.
 #include <errno.h>
 #include <fcntl.h>
 #include <stdarg.h>

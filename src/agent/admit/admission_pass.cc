@@ -133,8 +133,8 @@ Placement Admission::plan_for(Ticket ticket, std::span<const GpuState> gpu_state
   const Pending& pending = pending_.at(ticket);
   Demand demand = pending.request.demand;
   // An attempt at a daemon that hangs takes seconds, and the next GPU's is likely to hang too.
-  const bool has_tried_enough =
-      pending.awaits_enforcer && loop_.since(*pending.preparing_since) > kTimeToTryOtherGpus;
+  const bool has_tried_enough = pending.awaits_enforcer && pending.preparing_since &&
+                                loop_.since(*pending.preparing_since) > kTimeToTryOtherGpus;
   if (has_tried_enough && demand.gpus.empty() &&
       !state_of(pending.admitted_to.front(), gpu_states).mps_problem.empty()) {
     for (const GpuUuid& gpu : pending.admitted_to) demand.gpus.push_back(gpu.text);

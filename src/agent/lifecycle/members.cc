@@ -86,7 +86,7 @@ std::optional<Process> find_straggler(const Slice& slice, std::set<pid_t> settle
       if (settled.contains(pid)) continue;
       const std::optional<ProcessEntry> entry = process_entry_of(pid);
       const Finding finding = entry ? examine(*entry, slice) : Finding::kGone;
-      if (finding == Finding::kMember) return entry->process;
+      if (entry && finding == Finding::kMember) return entry->process;
       if (finding != Finding::kInExec) settled.insert(pid);
       is_conclusive = is_conclusive && finding == Finding::kOther;
     }

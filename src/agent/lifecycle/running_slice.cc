@@ -159,7 +159,7 @@ std::vector<Process> RunningSlice::known_processes() const {
 }
 
 void RunningSlice::try_to_close() {
-  if (slice().leader && !has_ended()) leader_ended_ = exit_watch_->has_ended();
+  if (exit_watch_ && !has_ended()) leader_ended_ = exit_watch_->has_ended();
   // While a stop is under way, its record is what tells the next agent to finish it.
   if (!has_ended() || is_closed_ || !escapes.empty() || record_.stopping) return;
   is_closed_ = ledger_ ? ledger::close_if_unused(ledger_.get())

@@ -115,7 +115,8 @@ std::vector<int> NvmlSource::missing() const {
 
 nvidia::Gpu NvmlSource::handle_of(const GpuUuid& gpu) const {
   for (const Worker& worker : workers_) {
-    if (worker.is_reported && worker.identity->first.uuid == gpu) return worker.identity->first;
+    if (!worker.is_reported || !worker.identity) continue;
+    if (worker.identity->first.uuid == gpu) return worker.identity->first;
   }
   return {.uuid = gpu};
 }

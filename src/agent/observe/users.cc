@@ -45,7 +45,8 @@ bool UserNames::has_answer_for(uid_t uid) const {
 }
 
 std::string UserNames::of(uid_t uid) const {
-  return has_answer_for(uid) ? *users_.at(uid).name : std::to_string(uid);
+  const auto found = users_.find(uid);
+  return (found != users_.end() ? found->second.name : std::nullopt).value_or(std::to_string(uid));
 }
 
 }  // namespace gpuslice

@@ -181,12 +181,14 @@ SliceStatus report_slice(const RunningSlice& running, const MonitoredGpus& gpus,
     const auto gpu_state = std::ranges::find(gpu_states, grant.gpu, &GpuState::gpu);
     if (gpu.compute_limit && gpu_state != gpu_states.end())
       gpu.compute_in_force = compute_in_force(running, i, *gpu_state);
-    if (slice.mode == Mode::kIsolated && gpu.other_compute_in_force()) {
+    if (const auto in_force = gpu.other_compute_in_force();
+        in_force && slice.mode == Mode::kIsolated) {
       status.warnings.push_back(
           fmt::format("beside the MPS server on GPU {} it can count on only {} of the time",
-                      gpu.index, format_compute(gpu.compute_in_force->compute)));
+                      gpu.index, format_compute(*in_force)));
     }
-    gpu.held_seconds = static_cast<double>(running.usage().gpus[i].held_ns / 1'000'000) / 1e3;
+    const std::uint64_t held_ms = running.usage().gpus[i].held_ns / 1'000'000;
+    gpu.held_seconds = static_cast<double>(held_ms) / 1e3;
   }
   return status;
 }
