@@ -35,7 +35,7 @@ demo: all
 
 # The quick part of `make test`: no clusters, packages or frameworks, and none of the long ordeals.
 QUICK := $(addprefix tests/,agent capi doctor pace quota repository tools) \
-  $(patsubst %,--ignore-glob='*/test_%.py',failed_calls mps_health ordeals real_driver stress)
+  $(patsubst %,--ignore-glob='*/test_%.py',cold_start failed_calls machine mps_health ordeals real_driver stress)
 check: build-tests
 	MODEL_SEEDS=1-4 ctest --preset default --parallel 2
 	$(PYTHON) -m pytest -n 5 $(QUICK)
