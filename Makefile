@@ -38,7 +38,7 @@ QUICK := $(addprefix tests/,agent capi doctor pace quota repository tools) \
   $(patsubst %,--ignore-glob='*/test_%.py',cold_start failed_calls machine mps_health ordeals real_driver stress)
 check: build-tests
 	MODEL_SEEDS=1-4 ctest --preset default --parallel 2
-	$(PYTHON) -m pytest -n 5 $(QUICK)
+	$(PYTHON) -m pytest -n 8 $(QUICK)
 
 test: build-tests released-build $(if $(shell command -v micromamba),frameworks)
 	ctest --preset default --parallel 2
