@@ -58,9 +58,8 @@ class RunningSlice {
   void note_release();
   void note_stopping(bool is_stopping);
 
-  const Fd& ledger() const {
-    return ledger_;
-  }  // empty if it could not be opened, or was gone when the slice was adopted
+  // Empty if it could not be opened, or was gone when the slice was adopted.
+  const Fd& ledger() const { return ledger_; }
   void use_ledger(Fd ledger);
   void read_ledger();
   const ledger::Usage& usage() const { return usage_; }
