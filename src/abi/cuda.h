@@ -34,6 +34,9 @@ using CUdevResourceDesc = struct CUdevResourceDesc_st*;
 using CUexecAffinityParam = struct CUexecAffinityParam_st;
 using CUlaunchAttribute = struct CUlaunchAttribute_st;
 using CUmemAccessDesc = struct CUmemAccessDesc_st;
+using CUcheckpointCheckpointArgs = struct CUcheckpointCheckpointArgs_st;
+using CUcheckpointRestoreArgs = struct CUcheckpointRestoreArgs_st;
+using CUcheckpointUnlockArgs = struct CUcheckpointUnlockArgs_st;
 enum CUdriverProcAddressQueryResult : unsigned {};
 enum CUjit_option : unsigned {};
 enum CUlibraryOption : unsigned {};
@@ -61,6 +64,12 @@ enum CUresult : unsigned {
   CUDA_ERROR_MPS_MAX_CLIENTS_REACHED = 808,
   CUDA_ERROR_MPS_MAX_CONNECTIONS_REACHED = 809,
   CUDA_ERROR_MPS_CLIENT_TERMINATED = 810,
+};
+
+struct CUcheckpointLockArgs {
+  unsigned timeoutMs;
+  unsigned reserved0;
+  uint64_t reserved1[7];
 };
 
 enum CUdevice_attribute : unsigned {

@@ -166,5 +166,11 @@ CUresult cuLaunchKernel_ptsz(CUfunction, unsigned, unsigned, unsigned, unsigned,
 CUresult cuLaunchKernelEx(const CUlaunchConfig*, CUfunction, void**, void**);
 CUresult cuLaunchKernelEx_ptsz(const CUlaunchConfig*, CUfunction, void**, void**);
 
+// Checkpoints
+CUresult cuCheckpointProcessCheckpoint(int, CUcheckpointCheckpointArgs*);
+CUresult cuCheckpointProcessLock(int, CUcheckpointLockArgs*);
+CUresult cuCheckpointProcessRestore(int, CUcheckpointRestoreArgs*);
+CUresult cuCheckpointProcessUnlock(int, CUcheckpointUnlockArgs*);
+
 }  // extern "C"
 #pragma GCC visibility pop

@@ -59,6 +59,8 @@ class Agent {
   void serve(const CallerPtr& caller, const protocol::Relabel& call);
   void serve(const CallerPtr& caller, const protocol::Stop& call);
   void serve(const CallerPtr& caller, const protocol::Resize& call);
+  void serve(const CallerPtr& caller, const protocol::Suspend& call);
+  void serve(const CallerPtr& caller, const protocol::Resume& call);
   void serve(const CallerPtr& caller, const protocol::Query& call);
   void serve(const CallerPtr& caller, const protocol::AskConfiguration& call);
   void serve(const CallerPtr& caller, const protocol::Retire& call);

@@ -13,6 +13,8 @@ void add_top_command(Parser& program);
 void add_metrics_command(Parser& program);
 void add_set_command(Parser& program);
 void add_stop_command(Parser& program);
+void add_suspend_command(Parser& program);
+void add_resume_command(Parser& program);
 void add_ready_command(Parser& program);
 void add_mps_command(Parser& program);
 void add_selftest_command(Parser& program);

@@ -12,6 +12,8 @@ int main(int argc, char** argv) {
                        add_metrics_command(program);
                        add_set_command(program);
                        add_stop_command(program);
+                       add_suspend_command(program);
+                       add_resume_command(program);
                        add_ready_command(program);
                        add_mps_command(program);
                        add_selftest_command(program);

@@ -2,6 +2,7 @@
 #include <memory>
 
 #include "cli/commands.h"
+#include "cli/slice_options.h"
 #include "cli/suggestions.h"
 #include "client/client.h"
 #include "ui/remark.h"
@@ -40,6 +41,29 @@ void add_stop_command(Parser& program) {
   command.suggest("NAME", slice_names);
   command.footer("The job gets SIGTERM, and SIGKILL after a grace time (10s unless configured).");
   command.action([name] { return print_notes(Client().stop(*name)); });
+}
+
+void add_suspend_command(Parser& program) {
+  const auto name = std::make_shared<std::string>();
+  Parser command = program.subcommand("suspend", "Move a job to host memory, and free its room");
+  command.argument("NAME", *name, kNameHelp);
+  command.suggest("NAME", slice_names);
+  command.footer(
+      "The job must have been started with --suspendable or --suspend-idle.\n"
+      "Its CUDA calls wait until 'gpuslice resume'.");
+  command.action([name] { return print_notes(Client().suspend(*name)); });
+}
+
+void add_resume_command(Parser& program) {
+  const auto call = std::make_shared<protocol::Resume>();
+  Parser command = program.subcommand("resume", "Bring a suspended job back to its GPUs");
+  command.argument("NAME", call->name, kNameHelp);
+  command.suggest("NAME", slice_names);
+  add_wait_option(command, call->wait, "Queue for room; --wait=TIME gives up after TIME");
+  command.action([call] {
+    return print_notes(Client().resume(
+        *call, [](const Delay& delay) { remark("gpuslice: waiting: " + delay.reason); }));
+  });
 }
 
 }  // namespace gpuslice::cli

@@ -25,6 +25,12 @@ std::optional<Mode> parse_mode(const std::string& text) {
   return mode;
 }
 
+Priority parse_priority(const std::string& text) {
+  if (const auto priority = priority_named(text)) return *priority;
+  throw Error(Code::kInvalid, fmt::format("'{}' is not a priority", text),
+              "use low, normal or high");
+}
+
 std::vector<std::string> parse_gpu_list(const std::string& text) {
   std::vector<std::string> ids = split(text, ',');
   for (std::string& id : ids) id = trim(id);
@@ -51,6 +57,13 @@ void add_demand_options(Parser& command, Demand& demand) {
   add("--processes", "N", demand.processes, parse_count,
       "In mode overlap, divide compute among N processes");
   command.flag("--burst", demand.burst, "Use idle compute beyond the share");
+  add("--priority", "LEVEL", demand.priority, parse_priority,
+      "low, normal (default) or high, for room and spare time");
+  command.flag("--suspendable", demand.suspendable,
+               "May be suspended, on request or for a higher priority");
+  add("--suspend-idle", "TIME", demand.suspend_idle, parse_duration,
+      "Give up its room when idle so long, and wake on demand");
+  command.suggest("--priority", [] { return words("low normal high"); });
   command.suggest("--gpu", gpu_ids);
   command.suggest("--mode", [] { return words("auto overlap isolated"); });
 }

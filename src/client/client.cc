@@ -36,6 +36,9 @@ Answer Client::ask(const std::function<Call()>& make_call, Deadline deadline,
       if (const auto* failure = std::get_if<Failure>(&*reply)) throw failure->error();
       const auto* waiting = std::get_if<Waiting>(&*reply);
       if (waiting != nullptr && on_delay) on_delay({.reason = waiting->reason, .is_queued = true});
+      if (waiting != nullptr && waiting->is_moving) {
+        deadline = Deadline(std::max(deadline.left(), kLongestMove));
+      }
       hang_ups = 0;
     }
   }
@@ -48,35 +51,42 @@ Answer Client::ask(const Call& call, Deadline deadline) const {
   return ask<Answer>([&] { return call; }, deadline, {}, reach_agent);
 }
 
-// Every attempt has the same key, by which the next agent knows the request's place, or its slice.
-Slice Client::acquire(Request request, const OnDelay& on_delay) const {
-  if (request.key.empty()) {
-    request.key = fmt::format("{}@{}", getpid(), Clock::now().time_since_epoch().count());
-  }
-  validate(request);
-  if (!request.needs.empty()) require_features(request.needs, configuration().features);
-  const Deadline wait(request.wait.value_or(0ms));
-  const std::function<Call()> make_call = [&, first = true]() mutable -> Call {
-    if (request.wait && !std::exchange(first, false)) request.wait = wait.left();
-    return Acquire{request};
+template <typename Answer>
+Answer Client::queue(const std::function<Call()>& make_call, std::optional<Milliseconds>& wait,
+                     const OnDelay& on_delay) const {
+  const Deadline give_up(wait.value_or(0ms));
+  const std::function<Call()> next_call = [&, first = true]() mutable {
+    if (wait && !std::exchange(first, false)) wait = give_up.left();
+    return make_call();
   };
   bool was_queued = false;
   std::string last_reason;
   const auto report = [&](const Delay& delay) {
     was_queued = was_queued || delay.is_queued;
     const bool is_news = std::exchange(last_reason, delay.reason) != delay.reason;
-    if (on_delay && request.wait && is_news) on_delay(delay);
+    if (on_delay && wait && is_news) on_delay(delay);
   };
   for (;;) {
     try {
-      const Deadline deadline(wait.left() + kLongestPreparation + kTimeout);
-      return ask<Granted>(make_call, deadline, report, reach_uncramped_agent).slice;
+      const Deadline deadline(give_up.left() + kLongestPreparation + kTimeout);
+      return ask<Answer>(next_call, deadline, report, reach_uncramped_agent);
     } catch (const Error& error) {
-      if (!was_queued || !may_pass(error) || wait.passed()) throw;
+      if (!was_queued || !may_pass(error) || give_up.passed()) throw;
       report({.reason = error.what()});
     }
-    poll(nullptr, 0, wait.within(kRetryPause).poll_timeout());
+    poll(nullptr, 0, give_up.within(kRetryPause).poll_timeout());
   }
+}
+
+// Every attempt has the same key, by which the next agent knows the request's place, or its slice.
+Slice Client::acquire(Request request, const OnDelay& on_delay) const {
+  if (request.key.empty()) {
+    request.key = fmt::format("{}@{}", getpid(), Clock::now().time_since_epoch().count());
+  }
+  validate(request);
+  request.needs = features_needed_by(request);
+  if (!request.needs.empty()) require_features(request.needs, configuration().features);
+  return queue<Granted>([&] { return Acquire{request}; }, request.wait, on_delay).slice;
 }
 
 std::optional<Slice> Client::lookup(const std::string& key) const {
@@ -119,6 +129,16 @@ std::vector<std::string> Client::stop(const std::string& name, Deadline deadline
 
 std::vector<std::string> Client::resize(const Resize& change) const {
   return ask<Done>(change).notes;
+}
+
+std::vector<std::string> Client::suspend(const std::string& name) const {
+  require_features({"suspend"}, configuration().features);
+  return ask<Done>(Suspend{name}, Deadline(kLongestMove)).notes;
+}
+
+std::vector<std::string> Client::resume(Resume call, const OnDelay& on_delay) const {
+  require_features({"suspend"}, configuration().features);
+  return queue<Done>([&] { return call; }, call.wait, on_delay).notes;
 }
 
 Status Client::status(const Query& query) const { return ask<Status>(query); }

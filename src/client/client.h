@@ -57,6 +57,10 @@ class Client {
   std::vector<std::string> stop(const std::string& name) const;
   std::vector<std::string> stop(const std::string& name, Deadline deadline) const;
   std::vector<std::string> resize(const protocol::Resize& change) const;
+  // The agent carries on with a suspension whatever becomes of the caller. A resumption is a
+  // request like any other until it has its room.
+  std::vector<std::string> suspend(const std::string& name) const;
+  std::vector<std::string> resume(protocol::Resume call, const OnDelay& on_delay = {}) const;
 
   Status status(const protocol::Query& query = {}) const;
   protocol::Configuration configuration(Deadline deadline = Deadline(kTimeout)) const;
@@ -73,6 +77,10 @@ class Client {
              const OnDelay& on_delay, Reach reach) const;
   template <typename Answer>
   Answer ask(const protocol::Call& call, Deadline deadline = Deadline(kTimeout)) const;
+  // For a call that may be queued. `wait` is the call's own, and is kept up to date.
+  template <typename Answer>
+  Answer queue(const std::function<protocol::Call()>& make_call, std::optional<Milliseconds>& wait,
+               const OnDelay& on_delay) const;
 
   StateDirectory state_;
   StartAgent start_;

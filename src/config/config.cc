@@ -62,17 +62,19 @@ void show(const std::optional<Mode>& value, const std::string& key, Settings& se
 
 constexpr const char* kUnlimited = "unlimited";
 
-void read_limits(const Field& memory, const Field& slices, UserLimits& limits) {
+void read_limits(const Field& memory, const Field& slices, const Field& high_priority,
+                 UserLimits& limits) {
   const auto is_limit = [](const Field& limit) {
     return limit && lower_case(limit.text()) != kUnlimited;
   };
   if (is_limit(memory)) limits.memory = memory.parsed(parse_size);
   if (is_limit(slices)) limits.slices = slices.integer(0, 1'000'000);
+  if (high_priority) limits.high_priority = high_priority.boolean();
 }
 
 void read(const Field& field, UserLimits& limits) {
-  field.allow({"memory", "slices"});
-  read_limits(field["memory"], field["slices"], limits);
+  field.allow({"memory", "slices", "highPriority"});
+  read_limits(field["memory"], field["slices"], field["highPriority"], limits);
 }
 
 std::string exact_size(Bytes size) {
@@ -83,6 +85,8 @@ std::string exact_size(Bytes size) {
 void show(const UserLimits& limits, const std::string& key, Settings& settings) {
   settings[key + ".memory"] = limits.memory ? exact_size(*limits.memory) : kUnlimited;
   settings[key + ".slices"] = limits.slices ? std::to_string(*limits.slices) : kUnlimited;
+  // Only where it is set, so that a file from before it was known keeps its fingerprint.
+  if (limits.high_priority) show(true, key + ".highPriority", settings);
 }
 
 void read(const Field& field, std::map<std::string, UserLimits>& users) {
@@ -132,7 +136,8 @@ void recall(const Settings& settings, const std::string& key, Value& value) {
 
 void recall(const Settings& settings, const std::string& key, UserLimits& limits) {
   read_limits(Field::of_setting(settings, key + ".memory"),
-              Field::of_setting(settings, key + ".slices"), limits);
+              Field::of_setting(settings, key + ".slices"),
+              Field::of_setting(settings, key + ".highPriority"), limits);
 }
 
 // A user's name may have dots in it, so it is all that lies between the key and the last dot.

@@ -40,7 +40,10 @@ struct GpuTerms {
   Text<48> uuid;  // "GPU-…", as NVML spells it
   std::uint64_t memory_limit;
   std::uint32_t compute;  // 0: no limit and no guarantee
-  std::uint32_t unused;
+  // -1, 0 or 1: who goes first for time that no guarantee claims. Agents that did not know these
+  // two wrote 0.
+  std::int16_t priority;
+  std::uint16_t suspendable;  // nonzero: the slice has a suspension page; the same for every GPU
 };
 
 struct Terms {

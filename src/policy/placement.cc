@@ -31,12 +31,16 @@ struct Rejection {
 
 Choice first_choice(const Demand& demand, const Policy& policy) {
   if (demand.mode) return {*demand.mode, "as asked"};
+  if (demand.may_be_suspended()) return {Mode::kIsolated, "only this mode can be suspended"};
   if (demand.is_whole_gpu() && !demand.preferred_mode) {
     return {Mode::kIsolated, "a whole GPU needs no MPS"};
   }
   if (demand.count() > 1) return {Mode::kIsolated, "the job spans several GPUs"};
   if (demand.burst) return {Mode::kIsolated, "only this mode can burst"};
   if (demand.preferred_mode) return {*demand.preferred_mode, "as the scheduler asked"};
+  if (demand.priority != Priority::kNormal) {
+    return {Mode::kIsolated, "only this mode gives spare time by priority"};
+  }
   return {policy.preferred_mode, policy.preference_reason};
 }
 

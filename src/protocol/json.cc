@@ -21,7 +21,7 @@ inline constexpr bool kIs<Template<Parameters...>, Template> = true;
   throw Error(Code::kInvalid, fmt::format("malformed JSON document: {}", printable(why)));
 }
 
-constexpr std::size_t kUsualMostMembers = 24;
+constexpr std::size_t kUsualMostMembers = 32;
 
 template <typename T>
 OrderedJson write(const T& value);
@@ -59,7 +59,8 @@ template <typename T>
 OrderedJson write(const T& value) {
   if constexpr (std::is_convertible_v<T, std::string_view> || std::is_integral_v<T>) {
     return value;
-  } else if constexpr (std::is_same_v<T, Mode> || std::is_same_v<T, SliceState>) {
+  } else if constexpr (std::is_same_v<T, Mode> || std::is_same_v<T, Priority> ||
+                       std::is_same_v<T, SliceState>) {
     return name_of(value);
   } else if constexpr (std::is_same_v<T, GpuUuid>) {
     return value.text;
@@ -112,6 +113,10 @@ void read(const Json& json, T& value) {
     const auto mode = mode_named(json.get<std::string>());
     if (!mode) malformed("unknown mode");
     value = *mode;
+  } else if constexpr (std::is_same_v<T, Priority>) {
+    const auto priority = priority_named(json.get<std::string>());
+    if (!priority) malformed("unknown priority");
+    value = *priority;
   } else if constexpr (std::is_same_v<T, SliceState>) {
     value = slice_state_named(json.get<std::string>());
   } else if constexpr (std::is_same_v<T, GpuUuid>) {
@@ -155,12 +160,24 @@ void check_depth(std::string_view text) {
   }
 }
 
+template <typename Document>
+int version_of(const Document&) {
+  return kVersion;
+}
+int version_of(const SliceRecord& record) {
+  return record.suspension ? kSuspendedRecordVersion : kVersion;
+}
+
+template <typename Document>
+constexpr int kLatestVersion =
+    std::is_same_v<Document, SliceRecord> ? kSuspendedRecordVersion : kVersion;
+
 }  // namespace
 
 template <typename Document>
 std::string encode(const Document& document) {
   OrderedJson out = OrderedJson::object();
-  write_member("version", kVersion, out);
+  write_member("version", version_of(document), out);
   write_members(document, out);
   return out.dump(-1, ' ', false, OrderedJson::error_handler_t::replace) + '\n';
 }
@@ -170,11 +187,12 @@ Document decode(std::string_view text) {
   if (std::is_same_v<Document, Call>) check_depth(text);  // The rest come from the agent.
   try {
     const Json json = Json::parse(text);
-    if (const int version = read_integer<int>(json.at("version")); version != kVersion) {
+    if (const int version = read_integer<int>(json.at("version"));
+        version < kVersion || version > kLatestVersion<Document>) {
       throw Error(
           Code::kInvalid,
           fmt::format("format version {} is not known to this gpuslice, which has version {}",
-                      version, kVersion),
+                      version, kLatestVersion<Document>),
           "use one release for gpuslice and gpusliced");
     }
     Document document;

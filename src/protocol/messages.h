@@ -23,6 +23,8 @@ inline constexpr std::size_t kMaxCallSize = 16384;
 inline constexpr Milliseconds kLongestPreparation = 40s + kColdStart;
 // The longest that a Stop can take, whatever the configured grace.
 inline constexpr Milliseconds kLongestStop = 65min;
+// The longest that a client waits for the driver to move a job's state to the host, or back.
+inline constexpr Milliseconds kLongestMove = 30min;
 
 // The cause of a refusal that clients know by its text, since its code also means "too busy".
 inline constexpr char kTakenOutOfQueue[] = "'gpuslice stop' took it out of the queue";
@@ -30,11 +32,21 @@ inline constexpr char kTakenOutOfQueue[] = "'gpuslice stop' took it out of the q
 // What an agent can do that the first release's could not. An older agent would ignore a new field
 // and grant the slice without it, so a request names in `needs` each feature that it relies on, and
 // the client checks those against the agent's list before it asks.
-inline constexpr std::array<std::string_view, 3> kFeatures{
+inline constexpr std::array<std::string_view, 5> kFeatures{
     "needs",             // it refuses a request that needs a feature which it lacks
     "queue_places",      // queued requests keep their places when it restarts
     "compute_in_force",  // it reports the share in force, and how long a job has been held back
+    "priority",          // it knows Demand::priority
+    "suspend",           // it suspends and resumes jobs
 };
+
+// The request's own `needs`, and those that follow from its options.
+inline std::vector<std::string> features_needed_by(const Request& request) {
+  std::vector<std::string> needs = request.needs;
+  if (request.demand.priority != Priority::kNormal) needs.emplace_back("priority");
+  if (request.demand.may_be_suspended()) needs.emplace_back("suspend");
+  return needs;
+}
 
 // Throws unless each of `needs` is among `features`.
 template <typename Features>
@@ -68,6 +80,13 @@ struct Resize {  // -> Done
   std::optional<Bytes> memory;
   std::optional<Compute> compute;
 };
+struct Suspend {  // -> Done, once the slice holds nothing on its GPUs
+  std::string name;
+};
+struct Resume {  // -> Done, once the job runs
+  std::string name;
+  std::optional<Milliseconds> wait;  // as a Request's
+};
 struct Query {  // -> Status
   bool ended_too = false;
   std::optional<std::string> name;  // only slices of this name, and no GPUs or queue
@@ -75,14 +94,15 @@ struct Query {  // -> Status
 struct AskConfiguration {};  // -> Configuration
 struct Retire {};            // -> Done; an agent that was started on demand makes way
 
-using Call =
-    std::variant<Acquire, Lookup, Release, Relabel, Stop, Resize, Query, AskConfiguration, Retire>;
+using Call = std::variant<Acquire, Lookup, Release, Relabel, Stop, Resize, Query, AskConfiguration,
+                          Retire, Suspend, Resume>;
 
 struct Granted {
   Slice slice;
 };
 struct Waiting {
   std::string reason;
+  bool is_moving = false;  // A job's state is being moved for this call, so it may take longer.
 };
 struct Done {
   std::vector<std::string> notes;

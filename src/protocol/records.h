@@ -12,10 +12,24 @@
 
 namespace gpuslice::protocol {
 
+// From the decision to suspend a job until it runs again.
+struct Suspension {
+  SliceState state = SliceState::kSuspending;  // then kSuspended, then kResuming
+  bool until_resumed = false;  // A person asked for it, so the job does not come back by itself.
+  Timestamp since = 0;         // when it entered this state
+};
+
+// An agent that knows nothing of suspending would take a suspended job for a running one, and
+// never bring it back. So a record that has a suspension is of this version, which it leaves alone.
+inline constexpr int kSuspendedRecordVersion = 2;
+
 struct SliceRecord {
   std::string boot;  // PIDs mean nothing in another
   Slice slice;
   bool stopping = false;  // A stop has begun, which the next agent must finish.
+  std::optional<Suspension> suspension;
+  std::int64_t suspensions = 0;  // that have got as far as kSuspended
+  double suspended_seconds = 0;  // in that state, not counting the present time
 };
 
 struct DaemonRecord {

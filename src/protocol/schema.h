@@ -24,6 +24,10 @@ inline constexpr std::string_view kType<Stop> = "stop";
 template <>
 inline constexpr std::string_view kType<Resize> = "resize";
 template <>
+inline constexpr std::string_view kType<Suspend> = "suspend";
+template <>
+inline constexpr std::string_view kType<Resume> = "resume";
+template <>
 inline constexpr std::string_view kType<Query> = "query";
 template <>
 inline constexpr std::string_view kType<AskConfiguration> = "ask_configuration";
@@ -53,13 +57,14 @@ inline constexpr std::string_view kType<Failure> = "failure";
 GPUSLICE_SCHEMA(Fraction, numerator, denominator)
 GPUSLICE_SCHEMA(Process, pid, start_time)
 GPUSLICE_SCHEMA(Demand, memory, compute, share, gpu_count, gpus, visible_gpus, mode, preferred_mode,
-                processes, burst)
+                processes, burst, priority, suspendable, suspend_idle)
 GPUSLICE_SCHEMA(Lease, uid, gid, anchor, any_user, enforced)
 GPUSLICE_SCHEMA(Request, key, name, command, demand, wait, lease, fingerprint, labels, needs)
 GPUSLICE_SCHEMA(Grant, gpu, memory, compute)
 GPUSLICE_SCHEMA(Slice, id, key, name, command, uid, gid, leader, lease, released, labels, grants,
                 whole, mode, mode_reason, processes, burst, directory, mps_pipe_directory,
-                launch_percentage, fingerprint, incident, earlier_compute, earlier_processes)
+                launch_percentage, fingerprint, incident, earlier_compute, earlier_processes,
+                priority, suspendable, suspend_idle)
 
 GPUSLICE_SCHEMA(ProgramStatus, pid, memory_used, user, command)
 GPUSLICE_SCHEMA(MpsStatus, state, pipe_directory, memory_used, problem)
@@ -69,8 +74,10 @@ GPUSLICE_SCHEMA(GpuStatus, uuid, index, minor, name, memory_total, memory_usable
 GPUSLICE_SCHEMA(GrantStatus, uuid, index, memory_limit, memory_used, memory_peak, refusals,
                 compute_limit, compute_used, compute_in_force, held_seconds)
 GPUSLICE_SCHEMA(SliceStatus, name, user, state, mode, mode_reason, burst, processes, pids, command,
-                started, ended, lease, fingerprint, labels, warnings, gpus)
-GPUSLICE_SCHEMA(QueuedStatus, name, user, wants, reason, since)
+                started, ended, lease, fingerprint, labels, warnings, gpus, priority, suspendable,
+                suspend_idle_seconds, idle_seconds, waiting_for, memory_on_host, suspensions,
+                suspended_seconds)
+GPUSLICE_SCHEMA(QueuedStatus, name, user, wants, reason, since, priority)
 GPUSLICE_SCHEMA(Status, gpus, slices, queued, queue, missing_gpus)
 
 GPUSLICE_SCHEMA(Acquire, request)
@@ -79,16 +86,19 @@ GPUSLICE_SCHEMA(Release, key)
 GPUSLICE_SCHEMA(Relabel, key, labels)
 GPUSLICE_SCHEMA(Stop, name)
 GPUSLICE_SCHEMA(Resize, name, memory, compute)
+GPUSLICE_SCHEMA(Suspend, name)
+GPUSLICE_SCHEMA(Resume, name, wait)
 GPUSLICE_SCHEMA(Query, ended_too, name)
 void describe(AskConfiguration&, auto&&) {}
 void describe(Retire&, auto&&) {}
 GPUSLICE_SCHEMA(Granted, slice)
-GPUSLICE_SCHEMA(Waiting, reason)
+GPUSLICE_SCHEMA(Waiting, reason, is_moving)
 GPUSLICE_SCHEMA(Done, notes)
 GPUSLICE_SCHEMA(Configuration, fingerprint, settings, pending, rejected, changing, features)
 GPUSLICE_SCHEMA(Failure, code, cause, next_step)
 
-GPUSLICE_SCHEMA(SliceRecord, boot, slice, stopping)
+GPUSLICE_SCHEMA(Suspension, state, until_resumed, since)
+GPUSLICE_SCHEMA(SliceRecord, boot, slice, stopping, suspension, suspensions, suspended_seconds)
 GPUSLICE_SCHEMA(DaemonRecord::Gpu, uuid, compute_mode_found, server_nvml_pid)
 GPUSLICE_SCHEMA(DaemonRecord, boot, gpus, uid, gid, multi_user, exclusive, proven, server)
 GPUSLICE_SCHEMA(KeptRoom, gpu, holder, since)

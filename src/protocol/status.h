@@ -90,6 +90,14 @@ struct SliceStatus {
   Labels labels;
   std::vector<std::string> warnings;
   std::vector<GrantStatus> gpus;
+  Priority priority = Priority::kNormal;
+  bool suspendable = false;
+  std::optional<double> suspend_idle_seconds;
+  std::optional<double> idle_seconds;      // since its last GPU work; known only if suspendable
+  std::optional<std::string> waiting_for;  // what keeps it from running, in words
+  Bytes memory_on_host = 0;                // while it is suspended
+  std::int64_t suspensions = 0;
+  double suspended_seconds = 0;  // in all, during which it held no room
 
   bool has_been_held() const { return std::ranges::any_of(gpus, &GrantStatus::was_held); }
 };
@@ -100,6 +108,7 @@ struct QueuedStatus {
   std::string wants;
   std::string reason;
   Timestamp since = 0;
+  Priority priority = Priority::kNormal;
 };
 
 struct Status {

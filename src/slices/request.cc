@@ -39,11 +39,19 @@ void validate_sharing(const Demand& demand) {
           "use --mode isolated, or leave out --burst");
 }
 
+void validate_suspending(const Demand& demand) {
+  require(!demand.may_be_suspended() || demand.mode != Mode::kOverlap,
+          "a job in mode overlap cannot be suspended", "use --mode isolated, or leave out --mode");
+  require(demand.suspend_idle.value_or(1ms) > 0ms, "--suspend-idle must be above zero",
+          "give a time, such as 2m");
+}
+
 }  // namespace
 
 void validate(const Demand& demand) {
   validate_size(demand);
   validate_sharing(demand);
+  validate_suspending(demand);
   validate_gpu_list(demand.gpus);
   if (demand.visible_gpus) validate_gpu_list(*demand.visible_gpus);
   require(!demand.gpu_count || demand.gpus.empty(), "--gpus and --gpu cannot be used together",
@@ -65,6 +73,8 @@ void validate(const Request& request) {
           fmt::format("a request's command has at most {} bytes", kMaxCommandLength));
   require(request.wait.value_or(0ms) >= 0ms, "the time to wait is negative");
   require(request.lease || request.labels.empty(), "only a lease can have labels");
+  require(!request.is_a_schedulers() || !request.demand.may_be_suspended(),
+          "a scheduler's slice cannot be suspended", "use the scheduler's own pre-emption");
 }
 
 std::string describe(const Demand& demand) {

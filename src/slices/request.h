@@ -11,6 +11,7 @@
 #include "base/process.h"
 #include "base/units.h"
 #include "slices/mode.h"
+#include "slices/priority.h"
 
 namespace gpuslice {
 
@@ -31,7 +32,11 @@ struct Demand {
   std::optional<Mode> preferred_mode;                    // in place of the agent's own preference
   int processes = 1;
   bool burst = false;
+  Priority priority = Priority::kNormal;
+  bool suspendable = false;                  // on request, and for a higher priority
+  std::optional<Milliseconds> suspend_idle;  // and, once it has been idle so long, for anybody
 
+  bool may_be_suspended() const { return suspendable || suspend_idle; }
   bool is_whole_gpu() const { return share ? share->is_whole() : !memory; }
   int count() const { return gpus.empty() ? gpu_count.value_or(1) : static_cast<int>(gpus.size()); }
   auto operator<=>(const Demand&) const = default;

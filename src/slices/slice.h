@@ -50,6 +50,9 @@ struct Slice {
   std::string mode_reason;
   int processes = 1;
   bool burst = false;
+  Priority priority = Priority::kNormal;
+  bool suspendable = false;
+  std::optional<Milliseconds> suspend_idle;  // only if it is suspendable
 
   std::string directory;
   std::string mps_pipe_directory;  // overlap only

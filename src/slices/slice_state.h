@@ -12,11 +12,14 @@ enum class SliceState {
   kStopping,  // its processes are being told to end
   kEnding,    // the job is over, but some of its processes still hold a GPU
   kEnded,
-  kUnknown,  // one that a later release has added
+  kSuspending,  // its state is being moved to the host; it still holds its room
+  kSuspended,   // it holds nothing on its GPUs
+  kResuming,    // it has its room again, and its state is being moved back
+  kUnknown,     // one that a later release has added
 };
 
-inline constexpr std::array<std::string_view, 5> kSliceStateNames{"running", "stopping", "ending",
-                                                                  "ended", "unknown"};
+inline constexpr std::array<std::string_view, 8> kSliceStateNames{
+    "running", "stopping", "ending", "ended", "suspending", "suspended", "resuming", "unknown"};
 
 constexpr std::string_view name_of(SliceState state) {
   return kSliceStateNames.at(static_cast<std::size_t>(state));

@@ -273,6 +273,9 @@ Slice Admission::make_slice(const Pending& pending, const Plan& plan) const {
               .mode_reason = plan.mode_reason,
               .processes = request.demand.processes,
               .burst = request.demand.burst,
+              .priority = request.demand.priority,
+              .suspendable = request.demand.may_be_suspended(),
+              .suspend_idle = request.demand.suspend_idle,
               .fingerprint = config_.fingerprint_in_force()};
   // A user could take a name that a scheduler is about to use, and must not fail its job that way.
   for (int i = 2; request.is_a_schedulers() && is_taken(slice.name); ++i) {

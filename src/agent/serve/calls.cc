@@ -9,7 +9,8 @@ namespace gpuslice {
 
 using protocol::Acquire, protocol::AskConfiguration, protocol::Call, protocol::Done,
     protocol::Granted, protocol::Lookup, protocol::Query, protocol::Relabel, protocol::Release,
-    protocol::Reply, protocol::Resize, protocol::Retire, protocol::Stop;
+    protocol::Reply, protocol::Resize, protocol::Resume, protocol::Retire, protocol::Stop,
+    protocol::Suspend;
 
 namespace {
 
@@ -171,6 +172,15 @@ void Agent::serve(const CallerPtr& caller, const Resize& call) {
                        [caller](const Failure& failure, const std::vector<std::string>& notes) {
                          failure ? caller->fail(*failure) : caller->reply(Done{notes});
                        }});
+}
+
+void Agent::serve(const CallerPtr& caller, const Suspend& call) {
+  throw Error(Code::kInvalid,
+              owned_slice(*caller, call.name).slice().name + " cannot be suspended");
+}
+
+void Agent::serve(const CallerPtr& caller, const Resume& call) {
+  caller->reply(Done{{owned_slice(*caller, call.name).slice().name + " is not suspended"}});
 }
 
 void Agent::serve(const CallerPtr& caller, const Query& call) {
