@@ -4,6 +4,10 @@ project(gpuslice VERSION 0.1.0 LANGUAGES C CXX ASM)
 option(GPUSLICE_TESTS "Build the tests and benchmarks" OFF)
 option(GPUSLICE_KUBERNETES "Build the Kubernetes device plugin, which needs gRPC" ON)
 option(GPUSLICE_COVERAGE "Count the lines that run" OFF)
+# Most of a file's time goes to the templates that its neighbours use too. So a target is compiled
+# as one unit, and a name that is private to a file has to be unique in its target.
+option(CMAKE_UNITY_BUILD "Compile each target as one unit, which is several times faster" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
 set(GPUSLICE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -19,6 +23,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers
                     -ffunction-sections -fdata-sections)
+# GCC takes every file that a unit includes for a header.
+add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
 
 # The build tree is laid out as an install prefix is: programs find their files through ../lib.
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

@@ -84,7 +84,7 @@ struct Pool : Object, Heap {
   uint64_t release_threshold = 0, reserved = 0, reserved_high = 0, used = 0, used_high = 0;
 };
 
-enum Attribute : uint8_t {
+enum PoolAttribute : uint8_t {
   kLastPolicy = 3,
   kThreshold,
   kReserved,

@@ -11,6 +11,7 @@
 #include "base/spawn.h"
 #include "base/text.h"
 #include "cli/commands.h"
+#include "cli/exit_status.h"
 #include "cli/slice_options.h"
 #include "client/client.h"
 #include "client/visibility.h"
@@ -22,7 +23,6 @@
 namespace gpuslice::cli {
 namespace {
 
-constexpr int kOwnFailure = 125;
 constexpr int kCannotExecute = 126;
 constexpr int kCommandNotFound = 127;
 

@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "cli/commands.h"
+#include "cli/exit_status.h"
 #include "client/client.h"
 #include "client/visibility.h"
 #include "entry/enclosing.h"
@@ -18,9 +19,7 @@ namespace {
 
 using namespace selftest;
 
-constexpr int kSomeFailed = 1;
 constexpr int kSomeSkipped = 3;
-constexpr int kOwnFailure = 125;
 
 struct Selftest {
   std::vector<std::string> checks;

@@ -5,13 +5,13 @@
 #include "nvidia/library.h"
 
 #define CUDA(function, ...) \
-  library().call<decltype(function)>(#function, CUDA_ERROR_NOT_SUPPORTED, __VA_ARGS__)
+  cuda_library().call<decltype(function)>(#function, CUDA_ERROR_NOT_SUPPORTED, __VA_ARGS__)
 #define CHECK_CUDA(function, ...) check(#function, CUDA(function, __VA_ARGS__))
 
 namespace gpuslice::nvidia {
 namespace {
 
-const Library& library() {
+const Library& cuda_library() {
   static const Library loaded("libcuda.so.1");
   return loaded;
 }

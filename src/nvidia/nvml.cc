@@ -5,20 +5,20 @@
 #include "abi/nvml.h"
 #include "nvidia/library.h"
 
-#define NVML(function, ...)                     \
-  library().call<decltype(function)>(#function, \
-                                     NVML_ERROR_FUNCTION_NOT_FOUND __VA_OPT__(, ) __VA_ARGS__)
+#define NVML(function, ...)                \
+  nvml_library().call<decltype(function)>( \
+      #function, NVML_ERROR_FUNCTION_NOT_FOUND __VA_OPT__(, ) __VA_ARGS__)
 
 namespace gpuslice::nvidia {
 namespace {
 
-const Library& library() {
+const Library& nvml_library() {
   static const Library loaded("libnvidia-ml.so.1");
   return loaded;
 }
 
 std::string describe(nvmlReturn_t result) {
-  const char* text = library().call<decltype(nvmlErrorString)>("nvmlErrorString", "", result);
+  const char* text = nvml_library().call<decltype(nvmlErrorString)>("nvmlErrorString", "", result);
   return fmt::format("NVML error {}: {}", static_cast<unsigned>(result),
                      text != nullptr ? text : "");
 }
@@ -48,7 +48,7 @@ void merge_list(const Gpu& gpu, const char* function, bool mps_clients,
   unsigned count = 0;
   for (int attempt = 0;; ++attempt) {
     count = listed.size();
-    const nvmlReturn_t result = library().call<decltype(nvmlDeviceGetComputeRunningProcesses)>(
+    const nvmlReturn_t result = nvml_library().call<decltype(nvmlDeviceGetComputeRunningProcesses)>(
         function, NVML_ERROR_FUNCTION_NOT_FOUND, gpu.handle, &count, listed.data());
     if (result == NVML_SUCCESS) break;
     if (result != NVML_ERROR_INSUFFICIENT_SIZE || attempt == 3) return;

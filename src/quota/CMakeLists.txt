@@ -12,6 +12,8 @@ target_compile_options(quota_core PRIVATE
   -fno-exceptions -fno-rtti -fno-plt -fno-semantic-interposition -fno-stack-protector
   -U_FORTIFY_SOURCE -U_GLIBCXX_ASSERTIONS -D_GLIBCXX_NO_ASSERTIONS
   $<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},aarch64>:-mno-outline-atomics>)
+# Its files are quick to compile, and its speed was measured with each on its own.
+set_target_properties(quota_core PROPERTIES UNITY_BUILD OFF)
 add_subdirectory(pace)
 
 include(link_stubs.cmake)

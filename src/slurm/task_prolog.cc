@@ -10,7 +10,7 @@
 namespace gpuslice::slurm {
 namespace {
 
-constexpr Milliseconds kTimeout = 15s;
+constexpr Milliseconds kLeaseTimeout = 15s;
 
 struct TaskStart {
   Entry entry;
@@ -43,7 +43,7 @@ TaskStart start_in(Slice slice, const JobFacts& job, const Environment& inherite
 
 TaskStart prepare_task(const JobFacts& job, const Environment& inherited) {
   if (!job.step_has_gpu) return start_with_no_slice(inherited);
-  const Leases leases(state_directory(), kTimeout);
+  const Leases leases(state_directory(), kLeaseTimeout);
   const std::optional<Request> request = leases.decision(job.id);
   if (!request && job.seems_to_have_share && Node(find_slurm_conf(), job.node).shares_gpus()) {
     throw Error(Code::kNotFound, "gpuslice-slurm has not run as its Prolog, so no limit would hold",

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "cli/batch/report.h"
 #include "cli/commands.h"
+#include "cli/exit_status.h"
 #include "cli/slice_options.h"
 #include "client/client.h"
 #include "client/visibility.h"
@@ -21,8 +22,6 @@ namespace {
 
 using State = Task::State;
 
-constexpr int kSomeFailed = 1;
-constexpr int kOwnFailure = 125;
 constexpr int kInterrupts[] = {SIGINT, SIGTERM, SIGHUP, SIGQUIT};
 
 struct BatchOptions {

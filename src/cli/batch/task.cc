@@ -12,6 +12,7 @@
 #include "base/spawn.h"
 #include "base/text.h"
 #include "base/utf8.h"
+#include "cli/exit_status.h"
 #include "entry/entry.h"
 
 namespace gpuslice::cli {
@@ -19,7 +20,6 @@ namespace {
 
 using State = Task::State;
 
-constexpr int kOwnFailure = 125;
 constexpr Milliseconds kRetryPause = 500ms;
 constexpr Milliseconds kLongSilence = 10s;
 constexpr Milliseconds kGrace = 10s;

@@ -91,12 +91,12 @@ std::string as_text(const Report& report) {
   return format_table(std::move(rows));
 }
 
-struct Status {
+struct StatusOptions {
   MpsTarget target;
   bool json = false;
 };
 
-int status(const Status& options) {
+int status(const StatusOptions& options) {
   const Report report = examine(options.target.daemon(), Deadline(options.target.timeout));
   if (options.json) {
     print_json(as_json(report));
@@ -163,7 +163,7 @@ int get(const Get& options) {
 }  // namespace
 
 void add_mps_status_command(Parser& mps) {
-  const auto options = std::make_shared<Status>();
+  const auto options = std::make_shared<StatusOptions>();
   Parser command = mps.subcommand("status", "Show the daemon, its servers and their clients");
   options->target.add_options(command, 5s);
   command.flag("--json", options->json, "As JSON");
