@@ -27,13 +27,14 @@ def test_a_job_keeps_its_room_and_its_cap_and_the_next_agent_adopts_it(machine, 
     box = machine()
     job = hold(box, f"{LARGE} --name a").init()
     agent = agent_pid(box)
+    (record,) = box.state_dir.glob("slice-records/*.json")
     clean(box, what)
     assert "no room" in refusal(run(box, LARGE))
     assert agent_pid(box) == agent
     run(box, "--memory 1G", "gpuslice-load", "--kernels=1", check=True)
     assert (job.try_alloc(13 * GiB), job.try_alloc(GiB)) == (2, 0)
 
-    wait_until(lambda: len(list(box.state_dir.glob("slice-records/*.json"))) == 1, "the record")
+    wait_until(record.exists, "its record")
     kill(agent)
     assert "no room" in refusal(run(box, LARGE))
     job.exit()
