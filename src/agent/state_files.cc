@@ -79,11 +79,19 @@ void StateFiles::restore() {
   if (options_.for_all_users && chmod(state.path().c_str(), 0755) != 0) {
     throw_errno("set the mode of", state.path());
   }
+  // Root's jobs can change their user, and then still have to reach their files.
+  const bool has_other_users = options_.for_all_users || geteuid() == 0;
+  if (const auto status = status_of(state.path());
+      has_other_users && status && (status->st_mode & S_IXOTH) == 0 &&
+      chmod(state.path().c_str(), (status->st_mode & 07777) | S_IXGRP | S_IXOTH) != 0) {
+    throw_errno("set the mode of", state.path());
+  }
+  make_directory(state.turns(), has_other_users ? 0755 : 0700);
   for (const std::string& path :
        {state.slice_records(), state.daemon_records(), state.slices(true)}) {
     make_directory(path, 0700);
   }
-  for (const std::string& path : {state.slices(false), state.daemons(), state.turns()}) {
+  for (const std::string& path : {state.slices(false), state.daemons()}) {
     make_directory(path, 0755);
   }
   if (options_.for_all_users && !identity_of(state.system_marker())) write_marker(options_);

@@ -16,6 +16,7 @@ add_executable(gpuslice
   ready_command.cc
   run_command.cc
   selftest_command.cc
+  setup_command.cc
   slice_commands.cc
   slice_options.cc
   suggestions.cc

@@ -19,5 +19,6 @@ void add_ready_command(Parser& program);
 void add_mps_command(Parser& program);
 void add_selftest_command(Parser& program);
 void add_doctor_command(Parser& program);
+void add_setup_command(Parser& program);
 
 }  // namespace gpuslice::cli

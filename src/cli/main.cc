@@ -18,5 +18,6 @@ int main(int argc, char** argv) {
                        add_mps_command(program);
                        add_selftest_command(program);
                        add_doctor_command(program);
+                       add_setup_command(program);
                      });
 }

@@ -9,7 +9,6 @@
 namespace gpuslice {
 namespace {
 
-constexpr const char* kPreloadVariable = "LD_PRELOAD";
 constexpr const char* kPipeVariable = "CUDA_MPS_PIPE_DIRECTORY";
 constexpr const char* kPercentageVariable = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
 constexpr const char* kMemoryLimitVariable = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT";

@@ -70,4 +70,12 @@ std::string preloadable_quota_library() {
   return is_preloadable(path) ? path : link_with_plain_name(path);
 }
 
+bool has_lost_quota_library(const Process& process, const Environment& environment) {
+  if (environment.get(kPreloadVariable).value_or("").find(kQuotaLibrary) == std::string::npos) {
+    return false;
+  }
+  const auto maps = read_file(fmt::format("/proc/{}/maps", process.pid), SIZE_MAX);
+  return maps && !maps->empty() && maps->find(kQuotaLibrary) == std::string::npos;
+}
+
 }  // namespace gpuslice

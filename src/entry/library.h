@@ -4,9 +4,12 @@
 #include <string>
 #include <string_view>
 
+#include "base/process.h"
+
 namespace gpuslice {
 
 inline constexpr const char* kQuotaLibrary = "libgpuslice-quota.so";
+inline constexpr const char* kPreloadVariable = "LD_PRELOAD";
 inline constexpr std::string_view kPreloadSeparators = ": ";
 
 // Where it should be. Nothing is checked.
@@ -15,5 +18,9 @@ std::string installed_quota_library();
 // The same, as LD_PRELOAD can name it. The loader skips a library that it cannot load and runs the
 // job unlimited, so this throws unless this user can load it.
 std::string preloadable_quota_library();
+
+// Whether the process, which has that environment, was to preload the library and runs without it.
+// It reads /proc, and so can block.
+bool has_lost_quota_library(const Process& process, const Environment& environment);
 
 }  // namespace gpuslice

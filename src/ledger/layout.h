@@ -62,6 +62,7 @@ struct alignas(64) GpuRecord {
   std::atomic<std::uint64_t> memory_limit;
   alignas(64) std::atomic<std::uint64_t> busy_ns;
   HeldTime held;  // in what was padding, so a ledger from before it was kept has zeros
+  std::atomic<std::uint32_t> compute_limit;  // standalone only: the latest; it was padding too
   alignas(64) std::array<std::byte, kPacingSize> pacing;  // the pacer's; starts as zeros
 };
 

@@ -32,10 +32,11 @@ inline constexpr char kTakenOutOfQueue[] = "'gpuslice stop' took it out of the q
 // What an agent can do that the first release's could not. An older agent would ignore a new field
 // and grant the slice without it, so a request names in `needs` each feature that it relies on, and
 // the client checks those against the agent's list before it asks.
-inline constexpr std::array<std::string_view, 5> kFeatures{
+inline constexpr std::array<std::string_view, 6> kFeatures{
     "needs",             // it refuses a request that needs a feature which it lacks
     "queue_places",      // queued requests keep their places when it restarts
     "compute_in_force",  // it reports the share in force, and how long a job has been held back
+    "containers",        // it knows Request::container
     "priority",          // it knows Demand::priority
     "suspend",           // it suspends and resumes jobs
 };
@@ -45,6 +46,7 @@ inline std::vector<std::string> features_needed_by(const Request& request) {
   std::vector<std::string> needs = request.needs;
   if (request.demand.priority != Priority::kNormal) needs.emplace_back("priority");
   if (request.demand.may_be_suspended()) needs.emplace_back("suspend");
+  if (request.container) needs.emplace_back("containers");
   return needs;
 }
 

@@ -59,12 +59,14 @@ GPUSLICE_SCHEMA(Process, pid, start_time)
 GPUSLICE_SCHEMA(Demand, memory, compute, share, gpu_count, gpus, visible_gpus, mode, preferred_mode,
                 processes, burst, priority, suspendable, suspend_idle)
 GPUSLICE_SCHEMA(Lease, uid, gid, anchor, any_user, enforced)
-GPUSLICE_SCHEMA(Request, key, name, command, demand, wait, lease, fingerprint, labels, needs)
+GPUSLICE_SCHEMA(Container, leader, uid, gid)
+GPUSLICE_SCHEMA(Request, key, name, command, demand, wait, lease, fingerprint, labels, needs,
+                container)
 GPUSLICE_SCHEMA(Grant, gpu, memory, compute)
 GPUSLICE_SCHEMA(Slice, id, key, name, command, uid, gid, leader, lease, released, labels, grants,
                 whole, mode, mode_reason, processes, burst, directory, mps_pipe_directory,
                 launch_percentage, fingerprint, incident, earlier_compute, earlier_processes,
-                priority, suspendable, suspend_idle)
+                priority, suspendable, suspend_idle, is_a_containers)
 
 GPUSLICE_SCHEMA(ProgramStatus, pid, memory_used, user, command)
 GPUSLICE_SCHEMA(MpsStatus, state, pipe_directory, memory_used, problem)

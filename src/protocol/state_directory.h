@@ -54,6 +54,11 @@ class StateDirectory {
   std::string turn_page(const GpuUuid& gpu) const { return turns() + "/" + gpu.text; }
   // Containers' slices are open to any user, so they lie where only a mount can lead.
   std::string slices(bool any_user) const { return path_ + (any_user ? "/containers" : "/slices"); }
+  // The same for one user's containers. That user may pass too, since a rootless engine has to.
+  std::string containers_of(uid_t uid) const {
+    return user_containers() + "/" + std::to_string(uid);
+  }
+  std::string user_containers() const { return path_ + "/user-containers"; }
 
  private:
   std::string path_;

@@ -72,7 +72,9 @@ void validate(const Request& request) {
   require(request.command.size() <= kMaxCommandLength,
           fmt::format("a request's command has at most {} bytes", kMaxCommandLength));
   require(request.wait.value_or(0ms) >= 0ms, "the time to wait is negative");
-  require(request.lease || request.labels.empty(), "only a lease can have labels");
+  require(request.lease || request.container || request.labels.empty(),
+          "only a lease or a container's slice can have labels");
+  require(!request.lease || !request.container, "a lease says for itself that it is a container's");
   require(!request.is_a_schedulers() || !request.demand.may_be_suspended(),
           "a scheduler's slice cannot be suspended", "use the scheduler's own pre-emption");
 }

@@ -54,6 +54,16 @@ struct Lease {
   bool enforced = true;  // if not, the room is booked and use is counted, but nothing is limited
 };
 
+// Says that the job is a container's. Its processes can be any user's, and need not descend from
+// one another: they are those that have the slice's directory mounted.
+struct Container {
+  // Its first process, for a caller that is the runtime's hook. Otherwise the caller leads.
+  std::optional<Process> leader;
+  // Whose slice it is, in place of the caller. Only root's word for that is taken.
+  std::optional<uid_t> uid;
+  std::optional<gid_t> gid;
+};
+
 using Labels = std::map<std::string, std::string>;
 
 struct Request {
@@ -68,6 +78,7 @@ struct Request {
   Labels labels;
   // The agent's features that this request relies on. An agent that lacks one refuses it.
   std::vector<std::string> needs;
+  std::optional<Container> container;
 
   // As for the Slice that it asks for.
   bool ends_with_its_command() const { return !lease; }

@@ -64,13 +64,15 @@ struct Slice {
   Compute earlier_compute = 0;
   std::vector<pid_t> earlier_processes;
 
+  bool is_a_containers = false;  // see Container
+
   // What ends it: its job's first process, or else the release of its key.
   bool ends_with_its_command() const { return !lease; }
   // Who answers for it: a scheduler, or else its user, under the limits on users.
   bool is_a_schedulers() const { return lease.has_value(); }
   // Whether it is limited, or only booked and counted.
   bool enforced() const { return !lease || lease->enforced; }
-  bool any_user() const { return lease && lease->any_user; }
+  bool any_user() const { return is_a_containers || (lease && lease->any_user); }
 
   // It has no neighbours and no limit to keep to, so its job is left as it would be without a
   // slice.

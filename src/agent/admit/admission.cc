@@ -15,6 +15,20 @@ std::string default_name(const std::string& command, pid_t pid) {
       "{}-{}", parts.empty() ? "job" : printable(base_name(parts.front()).substr(0, 24)), pid);
 }
 
+// A slice's owner can stop its leader. A rootless container's first process may have one of its
+// user's subordinate IDs, but the runtime that started it has the user's own.
+Process require_own_container(const Process& leader, const Peer& peer) {
+  if (!leader.alive()) {
+    throw Error(Code::kInvalid, "the agent cannot see the container's first process",
+                "run gpusliced in the PID namespace of the container's engine");
+  }
+  const auto runtime = parent_of(leader);
+  if (peer.uid == 0 || leader.uid() == peer.uid || (runtime && runtime->uid() == peer.uid)) {
+    return leader;
+  }
+  throw Error(Code::kDenied, "only root may hold a slice for another user's container");
+}
+
 }  // namespace
 
 Admission::Admission(const Node& node, Enforcer& enforcer, const Configurator& config,
@@ -58,8 +72,7 @@ void Admission::submit(const CallerPtr& caller, Request request, bool is_standin
   // Users must not fail a scheduler.
   if (peer.uid != 0 || !request.is_a_schedulers()) check_capacity(peer.uid);
   Credentials owner{peer.uid, peer.gid};
-  const std::optional<Process> leader =
-      request.lease ? request.lease->anchor : Process::find(peer.pid);
+  std::optional<Process> leader = request.lease ? request.lease->anchor : Process::find(peer.pid);
   if (request.lease) {
     const bool is_entitled =
         request.lease->uid == peer.uid && (peer.uid == geteuid() || is_standing);
@@ -71,6 +84,10 @@ void Admission::submit(const CallerPtr& caller, Request request, bool is_standin
     throw Error(Code::kInvalid,
                 "the agent cannot see this process, so it could not tell when the job ends",
                 "run gpusliced in this PID namespace, or in one above it");
+  }
+  if (const auto& container = request.container) {
+    if (container->leader) leader = require_own_container(*container->leader, peer);
+    if (peer.uid == 0) owner = {container->uid.value_or(0), container->gid.value_or(peer.gid)};
   }
   user_names_.look_up(owner.uid);
   const std::optional<Places::Place> place = places_.reclaim(owner.uid, request.key);
@@ -165,9 +182,12 @@ bool Admission::enrol(Ticket ticket) {
     finish(ticket, protocol::Granted{running->slice()});
     return false;
   }
-  if (request.name.empty()) {
-    const std::string stem = request.name =
-        default_name(request.command, pending.caller->peer().pid);
+  // An engine's names are its own affair, so one that is taken here must not fail a container.
+  if (request.name.empty() || (request.container && request.container->leader)) {
+    if (request.name.empty()) {
+      request.name = default_name(request.command, pending.caller->peer().pid);
+    }
+    const std::string stem = request.name;
     for (int i = 2; is_taken(request.name); ++i) request.name = fmt::format("{}-{}", stem, i);
   }
   request.name = printable(request.name);

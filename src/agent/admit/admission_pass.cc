@@ -277,6 +277,7 @@ Slice Admission::make_slice(const Pending& pending, const Plan& plan) const {
               .suspendable = request.demand.may_be_suspended(),
               .suspend_idle = request.demand.suspend_idle,
               .fingerprint = config_.fingerprint_in_force()};
+  slice.is_a_containers = request.container.has_value();
   // A user could take a name that a scheduler is about to use, and must not fail its job that way.
   for (int i = 2; request.is_a_schedulers() && is_taken(slice.name); ++i) {
     slice.name = fmt::format("{}-{}", printable(request.name.substr(0, kMaxNameLength - 24)), i);

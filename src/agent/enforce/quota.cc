@@ -8,6 +8,7 @@
 #include "agent/observe/monitored_gpu.h"
 #include "agent/state_files.h"
 #include "base/socket.h"
+#include "ledger/access.h"
 
 namespace gpuslice {
 namespace {
@@ -37,8 +38,19 @@ std::string own_mps_directory(const Slice& slice) {
   return slice.directory + "/" + ledger::kOwnMpsDirectory;
 }
 
-void provide_directory(const Slice& slice) {
+void make_slice_directory(const Slice& slice) {
+  if (slice.is_a_containers) {
+    const std::string gate = parent_path(slice.directory);
+    make_directory(parent_path(gate), 0755);
+    make_directory(gate, 0700);
+    // Where there are no access lists, only a rootless engine is kept out, and it says so.
+    if (slice.uid != geteuid()) ledger::admit(gate.c_str(), slice.uid, ACL_EXECUTE);
+  }
   make_directory(slice.directory, 0755);
+}
+
+void provide_directory(const Slice& slice) {
+  make_slice_directory(slice);
   make_directory(own_mps_directory(slice), 0755);
   hand_over(own_mps_directory(slice), slice, 0777);
 }
@@ -85,7 +97,7 @@ void QuotaEnforcer::release(RunningSlice& running) { pid_sockets_.erase(running.
 
 void QuotaEnforcer::provide_turn_page(const GpuUuid& gpu) const {
   const std::string path = node_.options.state.turn_page(gpu);
-  const mode_t mode = node_.options.for_all_users ? 0666 : 0600;
+  const mode_t mode = 0666;  // Its directory says who gets there, and a container has a mount.
   if (struct stat status{}; stat(path.c_str(), &status) == 0 &&
                             status.st_mode == (S_IFREG | mode) &&
                             status.st_size == ledger::kTurnPageSize) {
@@ -111,7 +123,7 @@ void QuotaEnforcer::provide_ledger(RunningSlice& running) const {
     if (!running.ledger_is_removed) return running.use_ledger(open_file(path, O_RDWR | O_NOFOLLOW));
     if (!running.is_idle() || running.has_ended()) return;
   }
-  make_directory(slice.directory, 0755);
+  make_slice_directory(slice);
   const std::string draft = path + ".new";
   Fd made = open_file(draft, O_RDWR | O_CREAT | O_TRUNC | O_NOFOLLOW);
   if (const int error = ledger::create(made.get(), terms_of(slice)))

@@ -16,6 +16,11 @@ bool is_older_than_its_job(const Process& process, const Slice& slice) {
   return slice.leader && process.start_time < slice.leader->start_time;
 }
 
+bool is_in_its_container(const Process& process, const Slice& slice) {
+  return slice.is_a_containers &&
+         (process == slice.leader || is_mount_of(slice, mounted_slice_of(process)));
+}
+
 // Every process, read once for all the stops that ask at about the same time. If each read /proc
 // for itself, stopping a batch would cost the square of its size.
 class Census {
@@ -35,6 +40,7 @@ class Census {
   bool is_marked(std::size_t row, const Slice& slice) {
     const Process& process = table_[row].process;
     if (is_older_than_its_job(process, slice)) return false;
+    if (is_in_its_container(process, slice)) return true;
     const std::string& found = mark(row);
     return !found.empty() && is_marked_as_in(slice, found, process.uid());
   }
@@ -64,6 +70,7 @@ Finding examine(const ProcessEntry& entry, const Slice& slice) {
   constexpr pid_t kParentOfKernelThreads = 2;
   const Process& process = entry.process;
   if (is_older_than_its_job(process, slice) || process.pid == getpid()) return Finding::kOther;
+  if (is_in_its_container(process, slice)) return Finding::kMember;
   // In the middle of exec a process shows neither, and it gets its command back first.
   const bool has_command = !process.command().empty();
   const std::string mark = mark_in(process.environment());
@@ -101,12 +108,26 @@ std::string mark_in(const Environment& environment) {
   return environment.get(ledger::kSliceVariable).value_or("");
 }
 
+std::optional<FileIdentity> mounted_slice_of(const Process& process) {
+  const auto status = status_of(
+      fmt::format("/proc/{}/root{}", process.pid, ledger::kContainerSlice), AT_SYMLINK_NOFOLLOW);
+  if (!status || !process.alive()) return std::nullopt;
+  return FileIdentity(status->st_dev, status->st_ino);
+}
+
+bool is_mount_of(const Slice& slice, const std::optional<FileIdentity>& mounted) {
+  return slice.is_a_containers && mounted && mounted == identity_of(slice.directory);
+}
+
 // A user's job may have started a setuid program, which that user has no right to signal. And an
 // agent that the job started could be its child, if the job is a reaper.
 void prune_members(const Slice& slice, std::set<Process>& members) {
   std::erase_if(members, [&](const Process& process) {
     const auto uid = process.uid();
-    return !uid || (slice.uid != 0 && uid != slice.uid) || process.pid == getpid();
+    if (!uid || process.pid == getpid()) return true;
+    if (slice.uid == 0 || uid == slice.uid) return false;
+    // An agent that is not root's cannot signal a container that root's engine has started.
+    return !is_in_its_container(process, slice) || !process.signal(0);
   });
 }
 

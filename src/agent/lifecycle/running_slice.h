@@ -17,7 +17,8 @@ struct Escape {
   Process process;
   GpuUuid gpu;
   Bytes memory = 0;
-  bool confirmed = false;  // It has lasted too long to be a process on its way out.
+  bool confirmed = false;             // It has lasted too long to be a process on its way out.
+  bool has_lost_the_library = false;  // It was to be preloaded, and the loader did without it.
 };
 
 // What the survey found on one of the job's GPUs.

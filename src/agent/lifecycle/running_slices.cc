@@ -18,6 +18,10 @@ void unlist(std::multimap<Key, RunningSlice*>& index, const Key& key, const Runn
   index.erase(entry);
 }
 
+std::string place_for(const Slice& slice, const StateDirectory& state) {
+  return slice.is_a_containers ? state.containers_of(slice.uid) : state.slices(slice.any_user());
+}
+
 }  // namespace
 
 void RunningSlices::adopt() {
@@ -25,10 +29,14 @@ void RunningSlices::adopt() {
   adopt_records<protocol::SliceRecord>(
       state.slice_records(), "slice",
       [this](protocol::SliceRecord record) { adopt(std::move(record)); });
-  for (const bool any_user : {false, true}) {
-    for (const std::string& id : list_directory(state.slices(any_user))) {
+  std::vector<std::string> places{state.slices(false), state.slices(true)};
+  for (const std::string& uid : list_directory(state.user_containers())) {
+    places.push_back(state.user_containers() + "/" + uid);
+  }
+  for (const std::string& place : places) {
+    for (const std::string& id : list_directory(place)) {
       const std::string record = fmt::format("{}/{}.json", state.slice_records(), id);
-      if (!identity_of(record)) remove_tree(state.slices(any_user) + "/" + id);
+      if (!identity_of(record)) remove_tree(fmt::format("{}/{}", place, id));
     }
   }
 }
@@ -47,7 +55,7 @@ void RunningSlices::adopt(protocol::SliceRecord record) {
 RunningSlice& RunningSlices::add(Slice slice) {
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   slice.id = newest_id_ = std::max<SliceId>(newest_id_ + 1, now / 1us);
-  slice.directory = fmt::format("{}/{}", context_.state.slices(slice.any_user()), slice.id);
+  slice.directory = fmt::format("{}/{}", place_for(slice, context_.state), slice.id);
   context_.enforcer.complete(slice);
   RunningSlice& running = enter({boot_id(), std::move(slice)}, RunningSlice::Origin::kNew);
   try {

@@ -1,8 +1,11 @@
 #include "agent/lifecycle/stop.h"
 
+#include <sys/syscall.h>
+
 #include <csignal>
 
 #include "agent/lifecycle/members.h"
+#include "base/text.h"
 #include "mps/members.h"
 
 namespace gpuslice {
@@ -13,6 +16,24 @@ constexpr Milliseconds kTimeToDie = 10s;
 bool wait_for_all(const std::set<Process>& members, Deadline deadline) {
   return std::all_of(members.begin(), members.end(),
                      [&](const Process& process) { return process.wait_until_gone(deadline); });
+}
+
+// pidfd_getfd gives the very descriptor, with its offset and its rights. Opening it again by name
+// is for a user's agent, to which Yama denies that call. Root could so write to a file that the
+// process may only read.
+Fd stderr_of(const Process& process) {
+  constexpr long kPidfdGetfd = 438;
+  Fd copy(static_cast<int>(syscall(kPidfdGetfd, process.watch().get(), STDERR_FILENO, 0)));
+  if (copy || geteuid() == 0) return copy;
+  Fd opened(open(fmt::format("/proc/{}/fd/2", process.pid).c_str(),
+                 O_WRONLY | O_APPEND | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
+  return process.alive() ? std::move(opened) : Fd();
+}
+
+bool write_to_stderr_of(const Process& process, const std::string& line) {
+  const Fd stream = stderr_of(process);
+  return stream && Deadline(1s).wait_for(stream.get(), POLLOUT) &&
+         write(stream.get(), line.data(), line.size()) > 0;
 }
 
 }  // namespace
@@ -49,6 +70,11 @@ bool stop_processes(const StopOrder& order) {
     wait_for_all(members, *limit);
   }
   return must_kill;
+}
+
+void tell_job(const Slice& slice, const Process& process, const std::string& text) {
+  const std::string line = fmt::format("gpuslice: {}\n", printable(text));
+  if (!slice.leader || !write_to_stderr_of(*slice.leader, line)) write_to_stderr_of(process, line);
 }
 
 void stop_own_mps(const Slice& ended, const std::vector<Process>& known_servers) {

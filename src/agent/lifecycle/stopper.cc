@@ -7,6 +7,13 @@ namespace {
 
 constexpr Milliseconds kTimeToKill = 5s;  // after the grace
 
+const char* remedy_for(const Escape& escape, const Slice& slice) {
+  if (escape.has_lost_the_library) return "see that the library in its LD_PRELOAD can be loaded";
+  if (slice.any_user())
+    return "use a program whose loader reads /etc/ld.so.preload, as glibc's does";
+  return "keep LD_PRELOAD and GPUSLICE_SLICE in its environment";
+}
+
 }  // namespace
 
 Stopper::Stopper(Loop& loop, RunningSlices& slices, Enforcer& enforcer, const Configurator& config,
@@ -53,11 +60,20 @@ void Stopper::maintain() {
 void Stopper::deal_with(RunningSlice& running, const Escape& escape) {
   if (!escapes_handled_.insert(escape.process).second) return;
   const Config& config = config_.governing();
-  const std::string what =
-      fmt::format("process {} used a GPU without the quota library{}", escape.process.pid,
-                  config.stop_escapes ? ", and was stopped" : "");
+  // The loader only warns when it cannot load a library, so the refusal is left to us.
+  const bool must_stop = config.stop_escapes || escape.has_lost_the_library;
+  const std::string what = fmt::format("process {} used a GPU without the quota library{}",
+                                       escape.process.pid, must_stop ? ", and was stopped" : "");
   log("{}: {}", running.slice().name, what);
-  if (!config.stop_escapes) return;
+  const std::string notice = fmt::format(
+      "process {} has escaped from the slice '{}': it uses a GPU without the quota library, {}; {}",
+      escape.process.pid, running.slice().name,
+      must_stop ? "and is being stopped" : "so the slice's limits do not hold for it",
+      remedy_for(escape, running.slice()));
+  const auto tell = [slice = running.slice(), process = escape.process, notice] {
+    tell_job(slice, process, notice);
+  };
+  if (!must_stop) return loop_.in_background(tell, log_failure);
   running.note_incident(what);
   const StopOrder order{
       .slice = running.slice(),
@@ -65,11 +81,15 @@ void Stopper::deal_with(RunningSlice& running, const Escape& escape) {
       .whole_job = false,
       .drain = enforcer_.drain_for(running.slice(), config.stop_grace + kTimeToKill),
       .grace = config.stop_grace};
-  loop_.in_background([order] { stop_processes(order); },
-                      [this, process = escape.process](const Failure& failure) {
-                        log_failure(failure);
-                        if (failure) escapes_handled_.erase(process);  // to be tried again
-                      });
+  loop_.in_background(
+      [tell, order] {
+        tell();
+        stop_processes(order);
+      },
+      [this, process = escape.process](const Failure& failure) {
+        log_failure(failure);
+        if (failure) escapes_handled_.erase(process);  // to be tried again
+      });
 }
 
 void Stopper::stop_what_it_left(const RunningSlice& running) {

@@ -167,7 +167,8 @@ void Survey::put_down_to_its_owner(const UnlistedProcess& unlisted, const GpuUui
   if (running != nullptr) {
     // With no ledger to look in, there is no telling that it lacks the library.
     const bool is_confirmed = running->ledger() && loop_.since(unlisted.first_seen) > kEscapeTime;
-    running->escapes.push_back({unlisted.process, gpu, memory, is_confirmed});
+    running->escapes.push_back(
+        {unlisted.process, gpu, memory, is_confirmed, unlisted.has_lost_the_library});
   }
   if (const auto position = running != nullptr ? running->position_of(gpu) : std::nullopt) {
     SliceOccupancy& occupancy = running->occupancy[*position];

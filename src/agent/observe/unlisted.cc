@@ -1,6 +1,7 @@
 #include "agent/observe/unlisted.h"
 
 #include "agent/lifecycle/members.h"
+#include "entry/library.h"
 
 namespace gpuslice {
 namespace {
@@ -13,10 +14,14 @@ struct Particulars {
   std::optional<uid_t> uid;
   std::vector<std::string> command;
   std::vector<Process> ancestry;  // itself first
+  std::optional<FileIdentity> mounted_slice;
+  bool has_lost_the_library = false;
 
   void read(const Process& process) {
     // A dying process loses its environment and its command together, so the order matters.
     environment = process.environment();
+    mounted_slice = mounted_slice_of(process);
+    has_lost_the_library = has_lost_quota_library(process, environment);
     uid = process.uid();
     command = process.command();
     constexpr std::size_t kMostGenerations = 256;
@@ -29,7 +34,8 @@ struct Particulars {
 
 std::optional<SliceId> slice_of(const Particulars& process, RunningSlices& slices) {
   for (const RunningSlice& running : slices) {
-    if (is_marked_as_in(running.slice(), mark_in(process.environment), process.uid)) {
+    if (is_marked_as_in(running.slice(), mark_in(process.environment), process.uid) ||
+        is_mount_of(running.slice(), process.mounted_slice)) {
       return running.slice().id;
     }
   }
@@ -71,6 +77,7 @@ void UnlistedProcesses::identify(const Process& process) {
     found.uid = *particulars->uid;
     found.command = summarize_command(particulars->command);
     found.slice = slice_of(*particulars, slices_);
+    found.has_lost_the_library = particulars->has_lost_the_library;
     names_.look_up(found.uid);
   };
   Entry& entry = entries_[process.pid];

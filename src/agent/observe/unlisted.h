@@ -14,6 +14,7 @@ struct UnlistedProcess {
   uid_t uid = 0;
   std::string command;
   std::optional<SliceId> slice;
+  bool has_lost_the_library = false;
 };
 
 class UnlistedProcesses {

@@ -67,7 +67,7 @@ void remove_files(const Node& node) {
   for (const std::string& path :
        {state.socket(), state.history(), state.queue(), state.slice_records(),
         state.daemon_records(), state.daemons(), state.turns(), state.slices(true),
-        state.slices(false), node.bookings()}) {
+        state.slices(false), state.user_containers(), node.bookings()}) {
     remove_tree(path);
   }
   node.files().remove();
