@@ -4,7 +4,8 @@ PREFIX ?= /usr/local
 PYTHON := build/deps/venv/bin/python
 # Looked up by the shell, after tools/install-deps has had its chance to install it.
 LAUNCHER = "$$(command -v ccache)"
-# Python sets LC_CTYPE, which would keep the wheel from reusing what was compiled here.
+# So that the wheel reuses what was compiled here, though it has its own directory and LC_CTYPE.
+export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_SLOPPINESS := locale
 
 .PHONY: test-gpu gpu-bundle test-gpu-bundle test-upgrade released-build
