@@ -2,7 +2,8 @@
 set(missing "")
 foreach(requirement IN ITEMS
     libasio-dev=asio.hpp libcli11-dev=CLI/CLI.hpp libfmt-dev=fmt/core.h libyaml-dev=yaml.h
-    libutf8proc-dev=utf8proc.h libxxhash-dev=xxhash.h nlohmann-json3-dev=nlohmann/json.hpp)
+    libsqlite3-dev=sqlite3.h libutf8proc-dev=utf8proc.h
+    libxxhash-dev=xxhash.h nlohmann-json3-dev=nlohmann/json.hpp)
   string(REGEX MATCH "(.*)=(.*)" _ ${requirement})
   unset(directory)
   find_path(directory ${CMAKE_MATCH_2} NO_CACHE)

@@ -1,4 +1,7 @@
 find_path(ASIO_INCLUDE_DIR asio.hpp REQUIRED)
+# Static where the system has it so, which leaves the agent needing only glibc.
+find_path(SQLITE_INCLUDE_DIR sqlite3.h REQUIRED)
+find_library(SQLITE_LIBRARY NAMES libsqlite3.a sqlite3 REQUIRED)
 
 # All that decides. The program adds the real loop and the real GPUs.
 add_library(gpuslice_agent STATIC
@@ -6,6 +9,8 @@ add_library(gpuslice_agent STATIC
   configurator.cc
   journal.cc
   state_files.cc
+  accounts/accounts.cc
+  accounts/database.cc
   admit/admission.cc
   admit/admission_pass.cc
   admit/places.cc
@@ -21,6 +26,8 @@ add_library(gpuslice_agent STATIC
   lifecycle/running_slices.cc
   lifecycle/stop.cc
   lifecycle/stopper.cc
+  lifecycle/vacancies.cc
+  observe/drains.cc
   observe/monitored_gpu.cc
   observe/probe.cc
   observe/survey.cc
@@ -32,6 +39,8 @@ add_library(gpuslice_agent STATIC
   serve/server.cc)
 target_link_libraries(gpuslice_agent PUBLIC
   gpuslice_config gpuslice_ledger gpuslice_mps gpuslice_nvidia gpuslice_policy gpuslice_protocol)
+target_include_directories(gpuslice_agent SYSTEM PUBLIC ${SQLITE_INCLUDE_DIR})
+target_link_libraries(gpuslice_agent PUBLIC ${SQLITE_LIBRARY})
 
 add_library(gpuslice_asio_loop STATIC asio_loop.cc)
 target_include_directories(gpuslice_asio_loop SYSTEM PRIVATE ${ASIO_INCLUDE_DIR})

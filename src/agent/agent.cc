@@ -56,6 +56,7 @@ void Agent::begin_round() {
   round_is_due_ = false;
   is_in_round_ = true;
   Round round = std::exchange(next_, {});
+  round.wants_utilization = round.wants_utilization || accounts_.wants_utilization();
   if (round.must_act || !regular_round_) regular_round_ = loop_.after(kRoundInterval, wake_);
   const Failure failure = failure_of([&] {
     admission_.begin_round();
@@ -71,6 +72,7 @@ void Agent::begin_round() {
 void Agent::end_round(Round round, const Failure& survey_failure) {
   const std::string last_problem = round_failure_ ? round_failure_->cause() : "";
   round_failure_ = survey_failure;
+  log_failure(failure_of([&] { accounts_.read_meters(round.wants_utilization); }));
   // Even after a failure: a slice that is freed gives back descriptors and space.
   slices_.free_finished([&](RunningSlice& running) {
     round.must_act = true;
@@ -111,7 +113,7 @@ void Agent::act() {
     gpu.try_recovery(state_of(gpu.device().uuid, gpu_states));
     recovering = recovering || gpu.may_recover();
   }
-  if (exit_ && enforcers_.has_wound_down()) return exit();
+  if (exit_ && enforcers_.has_wound_down() && accounts_.wind_down()) return exit();
   if (is_idle() && survey_.is_settled() && !recovering && !config_.target().mps.keep_up) {
     regular_round_.reset();
   }
@@ -128,6 +130,8 @@ void Agent::on_freed(RunningSlice& running) {
   SliceStatus status = report_slice(running, gpus_, names_);
   status.state = SliceState::kEnded;
   status.ended = timestamp_now();
+  status.seconds_left.reset();
+  accounts_.close(status);
   history_.add(std::move(status));
   log("{}: freed", running.slice().name);
 }
@@ -160,6 +164,7 @@ void Agent::restore_files() {
   enforcers_.restore();
   admission_.restore();
   history_.restore();
+  drains_.restore();
 }
 
 bool Agent::is_idle() const {

@@ -6,6 +6,7 @@
 // last round failed.
 #pragma once
 
+#include "agent/accounts/accounts.h"
 #include "agent/admit/admission.h"
 #include "agent/enforce/enforcers.h"
 #include "agent/lifecycle/history.h"
@@ -38,6 +39,13 @@ class Agent {
     std::vector<Completion> questions;
   };
 
+  struct OwnedName {
+    uid_t uid;
+    std::string name;
+  };
+
+  using Answer = std::function<void(const protocol::Reply&)>;  // Only the first call counts.
+
   void wake();
   void ask_for_round();
   void begin_round();
@@ -64,10 +72,17 @@ class Agent {
   void serve(const CallerPtr& caller, const protocol::Query& call);
   void serve(const CallerPtr& caller, const protocol::AskConfiguration& call);
   void serve(const CallerPtr& caller, const protocol::Retire& call);
+  void serve(const CallerPtr& caller, const protocol::SetDrained& call);
+  void serve(const CallerPtr& caller, const protocol::AskUsage& call);
+  // Both throw unless the caller may act on that user's jobs.
+  OwnedName resolve(const Caller& caller, const std::string& text);
   RunningSlice& owned_slice(const Caller& caller, const std::string& name);
-  void reply_when_freed(const CallerPtr& caller, SliceId id, const protocol::Reply& freed,
+  void stop(const Caller& caller, RunningSlice& running, const protocol::StopTerms& terms,
+            const Answer& answer);
+  void stop_all(const CallerPtr& caller, const protocol::StopTerms& terms);
+  void reply_when_freed(const Answer& answer, SliceId id, const protocol::Reply& freed,
                         const protocol::Reply& kept);
-  void reply_to_stop(const CallerPtr& caller, const Slice& slice, protocol::Done done);
+  void reply_to_stop(const Answer& answer, const Slice& slice, protocol::Done done);
 
   const AgentOptions options_;
   Loop& loop_;
@@ -93,8 +108,10 @@ class Agent {
   Enforcers enforcers_;
   RunningSlices slices_{{options_.state, loop_, enforcers_, wake_}};
   const Node node_{options_, loop_, gpus_, slices_, wake_};
-  Survey survey_{loop_, awaited_, gpus_, slices_, enforcers_, names_, wake_};
+  Drains drains_{options_.lasting_directory, config_};
+  Survey survey_{loop_, awaited_, gpus_, slices_, enforcers_, drains_, names_, wake_};
   History history_{options_.state.history()};
+  Accounts accounts_{node_, config_, names_, history_};
   Admission admission_{node_, enforcers_, config_, limits_, names_};
   Stopper stopper_{loop_, slices_, enforcers_, config_, wake_};
   Resizer resizer_{loop_, slices_, limits_, wake_};

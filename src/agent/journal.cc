@@ -35,6 +35,11 @@ void Journal::append(std::string_view line, std::size_t live) {
   if (is_behind_) failure_of([this] { rewrite(); });
 }
 
+void Journal::replace() {
+  is_behind_ = true;
+  failure_of([this] { rewrite(); });
+}
+
 void Journal::restore() {
   if (is_behind_ || (lines_ > 0 && !identity_of(path_))) rewrite();
 }

@@ -19,6 +19,8 @@ class Journal {
   // After the change that it tells of has been made in memory. The file is written afresh when it
   // has over twice `live` lines.
   void append(std::string_view line, std::size_t live);
+  // After any other change.
+  void replace();
   // Writes it afresh if it has been removed, or lacks a line. Throws if it cannot.
   void restore();
 

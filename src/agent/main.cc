@@ -104,6 +104,7 @@ AgentOptions choose_options(const std::optional<std::string>& config_file, bool 
   AgentOptions options{is_personal ? StateDirectory::personal() : StateDirectory::for_system(),
                        config_file, on_demand, is_system, raise_descriptor_limit()};
   options.state.claim();
+  options.lasting_directory = options.state.lasting_directory();
   if (const auto marker = on_demand ? read_file(options.state.system_marker()) : std::nullopt) {
     options.for_all_users = geteuid() == 0;
     if (!marker->empty()) options.config_file = marker;

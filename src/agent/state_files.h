@@ -17,6 +17,8 @@ struct AgentOptions {
   bool on_demand = false;      // It exits when idle, and makes way for any other.
   bool for_all_users = false;  // a system agent
   std::size_t descriptors = 0;
+  std::string lasting_directory = state.path();
+  bool keeps_accounts = true;  // The rig's histories would spend their time waiting for the disk.
 };
 
 // One agent serves a directory, and holds this lock on it. Empty if another does. A lock on a

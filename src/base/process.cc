@@ -1,8 +1,11 @@
 #include "base/process.h"
 
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 
+#include <array>
 #include <csignal>
 #include <ctime>
 
@@ -23,15 +26,51 @@ std::string read_own(const Process& process, const char* name) {
   return contents && process.alive() ? *contents : std::string();
 }
 
+enum StatField { kState = 0, kParent = 1, kThreads = 17, kStartTime = 19, kExitCode = 49 };
+
+// The name comes in brackets and may hold anything, so fields are counted from the last bracket.
+std::vector<std::string> stat_fields(pid_t pid) {
+  const std::string stat = read_file(fmt::format("/proc/{}/stat", pid)).value_or("");
+  const std::size_t name_end = stat.rfind(')');
+  if (name_end == std::string::npos) return {};
+  return words(std::string_view(stat).substr(name_end + 1));
+}
+
+std::optional<int> status_of_zombie(const Process& process) {
+  // To one who may not trace the process the code reads as 0, and this link as forbidden.
+  char target = 0;
+  if (readlink(fmt::format("/proc/{}/exe", process.pid).c_str(), &target, 1) >= 0 ||
+      errno != ENOENT) {
+    return std::nullopt;
+  }
+  const std::vector<std::string> fields = stat_fields(process.pid);
+  const bool is_its_zombie = fields.size() > kExitCode && fields[kState] == "Z" &&
+                             parse_integer<std::uint64_t>(fields[kStartTime]) == process.start_time;
+  return is_its_zombie ? parse_integer<int>(fields[kExitCode]) : std::nullopt;
+}
+
+// PIDFD_GET_INFO, which older headers lack.
+std::optional<int> status_of_reaped(const Fd& handle) {
+  struct Info {
+    std::uint64_t mask;
+    std::array<std::uint32_t, 13> identities;
+    std::int32_t exit_code;
+  };
+  constexpr std::uint64_t kExit = 1 << 3;
+  Info info{.mask = kExit};
+  const bool is_known =
+      ioctl(handle.get(), _IOWR(0xFF, 11, Info), &info) == 0 && (info.mask & kExit) != 0;
+  return is_known ? std::optional(info.exit_code) : std::nullopt;
+}
+
 }  // namespace
 
+int shell_status(int wait_status) {
+  return WIFSIGNALED(wait_status) ? 128 + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
+}
+
 std::optional<ProcessEntry> process_entry_of(pid_t pid) {
-  const std::string stat = read_file(fmt::format("/proc/{}/stat", pid)).value_or("");
-  // The name comes in brackets and may hold anything, so count fields from the last bracket.
-  const std::size_t name_end = stat.rfind(')');
-  if (name_end == std::string::npos) return std::nullopt;
-  enum Field { kState = 0, kParent = 1, kThreads = 17, kStartTime = 19 };
-  const std::vector<std::string> fields = words(std::string_view(stat).substr(name_end + 1));
+  const std::vector<std::string> fields = stat_fields(pid);
   if (fields.size() <= kStartTime) return std::nullopt;
   // A process whose first thread has ended shows as a zombie while its other threads run on.
   if (fields[kState] == "X" || (fields[kState] == "Z" && fields[kThreads] == "1")) {
@@ -58,6 +97,13 @@ bool Process::alive() const { return find(pid) == *this; }
 Fd Process::watch() const {
   Fd handle(static_cast<int>(syscall(kPidfdOpen, pid, 0)));
   return alive() ? std::move(handle) : Fd();  // Checked second: the handle has pinned the PID.
+}
+
+// In this order, since the parent may reap it at any moment.
+std::optional<int> Process::exit_status(const Fd& handle) const {
+  std::optional<int> status = status_of_zombie(*this);
+  if (!status && handle) status = status_of_reaped(handle);
+  return status ? std::optional(shell_status(*status)) : std::nullopt;
 }
 
 bool Process::signal(int number) const {

@@ -28,6 +28,9 @@ struct Process {
   bool wait_until_gone(Deadline deadline) const;
   // Becomes readable when the process ends. Empty if it has, or on kernels before 5.3.
   Fd watch() const;
+  // How it ended, as a shell reports that. Any kernel tells until its parent has reaped it, and
+  // from Linux 6.15 on also afterwards, given the `handle` that watch() gave.
+  std::optional<int> exit_status(const Fd& handle) const;
 
   Milliseconds age() const;
   std::optional<uid_t> uid() const;  // the real one
@@ -50,6 +53,9 @@ std::vector<ProcessEntry> all_processes();
 std::optional<Process> parent_of(const Process& process);
 // The children of `root` in `table`, their children, and so on.
 std::vector<Process> descendants(const Process& root, const std::vector<ProcessEntry>& table);
+
+// From a status of wait(2): the exit code, or 128 and the signal.
+int shell_status(int wait_status);
 
 // Now, on the clock of Process::start_time.
 std::uint64_t ticks_since_boot();

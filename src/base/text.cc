@@ -2,9 +2,30 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
 #include "base/utf8.h"
 
 namespace gpuslice {
+namespace {
+
+// How many letters must be added, removed or changed.
+std::size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t i = 1; i < row.size(); ++i) {
+      const std::size_t changed = diagonal + (letter == to[i - 1] ? 0 : 1);
+      diagonal = std::exchange(row[i], std::min({changed, row[i] + 1, row[i - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
 
 std::string_view trim(std::string_view text) {
   const std::size_t first = text.find_first_not_of(kWhitespace);
@@ -73,6 +94,17 @@ std::string shell_quote(std::string_view text) {
     return std::string(text);
   }
   return "'" + join(split(text, '\''), "'\\''") + "'";
+}
+
+std::optional<std::string> likely_meant(std::string_view typed,
+                                        const std::vector<std::string>& known) {
+  const auto distance = [lower = lower_case(typed)](const std::string& word) {
+    return edit_distance(lower, lower_case(word));
+  };
+  const auto nearest = std::ranges::min_element(known, {}, distance);
+  if (nearest == known.end()) return std::nullopt;
+  const bool is_near = distance(*nearest) <= std::max<std::size_t>(2, nearest->size() / 4);
+  return is_near ? std::optional(*nearest) : std::nullopt;
 }
 
 }  // namespace gpuslice

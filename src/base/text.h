@@ -23,6 +23,9 @@ std::string join(const std::vector<std::string>& parts, std::string_view separat
 std::string printable(std::string_view text);
 // `text` as one word of a shell command.
 std::string shell_quote(std::string_view text);
+// The one of `known` that `typed` may be a slip for.
+std::optional<std::string> likely_meant(std::string_view typed,
+                                        const std::vector<std::string>& known);
 
 // The whole of `text` as a decimal integer that fits.
 template <typename Integer>

@@ -71,6 +71,19 @@ std::string format_hundredths(std::int64_t hundredths) {
   return text;
 }
 
+enum class Round { kDown, kUp };
+
+// To the nearest hundredth of a unit that parse_size reads as no more, or no less, than `size`.
+std::string format_rounded(Bytes size, Round round) {
+  constexpr const char* kNames[] = {"B", "KiB", "MiB", "GiB", "TiB"};
+  std::size_t power = 0;
+  while (power + 1 < std::size(kNames) && size >> (10 * (power + 1)) != 0) ++power;
+  const Wide unit = Wide{1} << (10 * power);
+  const Wide slack = round == Round::kUp ? unit - 1 : std::min<Wide>(99, unit - 1);
+  const auto hundredths = static_cast<std::int64_t>((Wide{size} * 100 + slack) / unit);
+  return fmt::format("{} {}", format_hundredths(hundredths), kNames[power]);
+}
+
 }  // namespace
 
 std::int64_t Fraction::of(std::int64_t amount) const {
@@ -125,13 +138,15 @@ std::chrono::milliseconds parse_duration(std::string_view text) {
 }
 
 std::string format_size(Bytes size) {
-  if (size < 0) return "-" + format_size(-size);
-  constexpr const char* kNames[] = {"B", "KiB", "MiB", "GiB", "TiB"};
-  std::size_t power = 0;
-  while (power + 1 < std::size(kNames) && size >> (10 * (power + 1)) != 0) ++power;
-  // Rounded down, so that a size that is shown as free can be asked for.
-  const auto hundredths = static_cast<std::int64_t>(Wide{size} * 100 >> (10 * power));
-  return fmt::format("{} {}", format_hundredths(hundredths), kNames[power]);
+  return size < 0 ? "-" + format_size(-size) : format_rounded(size, Round::kDown);
+}
+
+std::string format_need(Bytes size) { return format_rounded(size, Round::kUp); }
+
+std::string spell_need(Bytes size) {
+  std::string text = format_need(size);
+  const std::size_t space = text.find(' ');
+  return text.erase(space, 1).substr(0, space + 1);
 }
 
 std::string format_compute(Compute compute) { return format_hundredths(compute) + "%"; }

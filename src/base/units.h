@@ -41,4 +41,10 @@ std::string format_size(Bytes size);                            // "3.91 GiB"
 std::string format_compute(Compute compute);                    // "33.33%"
 std::string format_duration(std::chrono::milliseconds length);  // "1h05m"
 
+// format_size rounds down, so that what is shown as free can be asked for. This rounds up, so that
+// what is shown as needed is enough.
+std::string format_need(Bytes size);
+// The same, as an option takes it: "3.92G".
+std::string spell_need(Bytes size);
+
 }  // namespace gpuslice

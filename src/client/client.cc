@@ -107,16 +107,24 @@ void Client::relabel(const std::string& key, const Labels& labels) const {
 }
 
 // The grace may be an hour, which is too long to wait for an agent that answers nothing.
-std::vector<std::string> Client::stop(const std::string& name) const {
-  lookup({});  // the cheapest call
-  return stop(name, Deadline(kLongestStop + kTimeout));
+std::vector<std::string> Client::stop(const Stop& call) const {
+  if (call.all || call.terms != StopTerms()) {
+    require_features({"stop_terms"}, configuration().features);
+  } else {
+    lookup({});  // the cheapest call
+  }
+  return stop_by(call, Deadline(kLongestStop + kTimeout));
 }
 
 std::vector<std::string> Client::stop(const std::string& name, Deadline deadline) const {
+  return stop_by({name}, deadline);
+}
+
+std::vector<std::string> Client::stop_by(const Stop& call, Deadline deadline) const {
   int attempts = 0;
   const auto make_call = [&]() -> Call {
     ++attempts;
-    return Stop{name};
+    return call;
   };
   try {
     return ask<Done>(make_call, deadline, {}, reach_agent).notes;
@@ -139,6 +147,16 @@ std::vector<std::string> Client::suspend(const std::string& name) const {
 std::vector<std::string> Client::resume(Resume call, const OnDelay& on_delay) const {
   require_features({"suspend"}, configuration().features);
   return queue<Done>([&] { return call; }, call.wait, on_delay).notes;
+}
+
+std::vector<std::string> Client::set_drained(const SetDrained& call) const {
+  require_features({"drain"}, configuration().features);
+  return ask<Done>(call).notes;
+}
+
+UsageReport Client::usage(const AskUsage& question) const {
+  require_features({"usage"}, configuration().features);
+  return ask<UsageReport>(question, Deadline(2min));  // The disk may be cold, and the year busy.
 }
 
 Status Client::status(const Query& query) const { return ask<Status>(query); }

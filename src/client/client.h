@@ -54,7 +54,10 @@ class Client {
   void relabel(const std::string& key, const Labels& labels) const;
 
   // Both return lines for the user to read. The agent carries on with a stop past the deadline.
-  std::vector<std::string> stop(const std::string& name) const;
+  std::vector<std::string> stop(const std::string& name) const {
+    return stop(protocol::Stop{name});
+  }
+  std::vector<std::string> stop(const protocol::Stop& call) const;
   std::vector<std::string> stop(const std::string& name, Deadline deadline) const;
   std::vector<std::string> resize(const protocol::Resize& change) const;
   // The agent carries on with a suspension whatever becomes of the caller. A resumption is a
@@ -62,6 +65,9 @@ class Client {
   std::vector<std::string> suspend(const std::string& name) const;
   std::vector<std::string> resume(protocol::Resume call, const OnDelay& on_delay = {}) const;
 
+  std::vector<std::string> set_drained(const protocol::SetDrained& call) const;
+
+  UsageReport usage(const protocol::AskUsage& question) const;
   Status status(const protocol::Query& query = {}) const;
   protocol::Configuration configuration(Deadline deadline = Deadline(kTimeout)) const;
   void retire() const;
@@ -71,6 +77,8 @@ class Client {
   static constexpr Milliseconds kTimeout = 20s;
 
   using Reach = Connection (*)(const StateDirectory&, StartAgent, Deadline);
+
+  std::vector<std::string> stop_by(const protocol::Stop& call, Deadline deadline) const;
 
   template <typename Answer>
   Answer ask(const std::function<protocol::Call()>& make_call, Deadline deadline,

@@ -13,6 +13,16 @@
 namespace gpuslice {
 namespace {
 
+// Those that the first release lacked. They are left out of the settings while they have their
+// defaults, so that a file from then keeps its fingerprint.
+template <typename AnyConfig, typename Visit>
+void for_each_later_setting(AnyConfig& config, Visit visit) {
+  visit("gpuslice.excludeGpus", config.excluded_gpus);
+  visit("gpuslice.showArguments", config.show_arguments);
+  visit("gpuslice.historyRetention", config.history_retention);
+  visit("gpuslice.limits.groups", config.groups);
+}
+
 // Every setting, by its key. A line here makes the key known, reads it, and puts it in the
 // fingerprint. A member of a new type also needs a `read`, a `show` and a `recall` below.
 template <typename AnyConfig, typename Visit>
@@ -29,6 +39,7 @@ void for_each_setting(AnyConfig& config, Visit visit) {
   visit("gpuslice.kubernetes.byMemory", config.kubernetes.by_memory);
   visit("gpuslice.kubernetes.capTimeSlices", config.kubernetes.cap_time_slices);
   visit("gpuslice.kubernetes.mountMpsShm", config.kubernetes.mount_mps_shm);
+  for_each_later_setting(config, visit);
 }
 
 // Each `read` is given a field that has a value. Each `show` spells equal values alike, and
@@ -62,19 +73,34 @@ void show(const std::optional<Mode>& value, const std::string& key, Settings& se
 
 constexpr const char* kUnlimited = "unlimited";
 
-void read_limits(const Field& memory, const Field& slices, const Field& high_priority,
-                 UserLimits& limits) {
-  const auto is_limit = [](const Field& limit) {
-    return limit && lower_case(limit.text()) != kUnlimited;
+Compute parse_total_compute(std::string_view text) {
+  const auto percent =
+      parse_integer<Compute>(trim(text.substr(0, text.size() - text.ends_with('%'))));
+  if (percent < 1 || percent > 100'000) {
+    throw Error(Code::kInvalid, fmt::format("'{}' is not a whole percentage from 1", text),
+                "write 50% for half of a GPU, or 200% for two");
+  }
+  return percent.value_or(0) * (kWholeGpu / 100);
+}
+
+// `at` gives the field of a name.
+void read_limits(const auto& at, UserLimits& limits) {
+  const auto is_limit = [&](const char* name) {
+    return at(name) && lower_case(at(name).text()) != kUnlimited;
   };
-  if (is_limit(memory)) limits.memory = memory.parsed(parse_size);
-  if (is_limit(slices)) limits.slices = slices.integer(0, 1'000'000);
-  if (high_priority) limits.high_priority = high_priority.boolean();
+  if (is_limit("memory")) limits.memory = at("memory").parsed(parse_size);
+  if (is_limit("slices")) limits.slices = at("slices").integer(0, 1'000'000);
+  if (is_limit("compute")) limits.compute = at("compute").parsed(parse_total_compute);
+  if (is_limit("runTime")) read(at("runTime"), limits.run_time.emplace());
+  if (limits.run_time == std::chrono::milliseconds(0)) {
+    at("runTime").reject("a time above zero", "write unlimited, or set slices to 0");
+  }
+  if (at("highPriority")) limits.high_priority = at("highPriority").boolean();
 }
 
 void read(const Field& field, UserLimits& limits) {
-  field.allow({"memory", "slices", "highPriority"});
-  read_limits(field["memory"], field["slices"], field["highPriority"], limits);
+  field.allow({"memory", "slices", "compute", "runTime", "highPriority"});
+  read_limits([&](const char* name) { return field[name]; }, limits);
 }
 
 std::string exact_size(Bytes size) {
@@ -87,17 +113,20 @@ void show(const UserLimits& limits, const std::string& key, Settings& settings) 
   settings[key + ".slices"] = limits.slices ? std::to_string(*limits.slices) : kUnlimited;
   // Only where it is set, so that a file from before it was known keeps its fingerprint.
   if (limits.high_priority) show(true, key + ".highPriority", settings);
+  if (limits.compute) settings[key + ".compute"] = format_compute(*limits.compute);
+  if (limits.run_time) show(*limits.run_time, key + ".runTime", settings);
 }
 
 void read(const Field& field, std::map<std::string, UserLimits>& users) {
+  const std::string kind = lower_case(field.name()) == "groups" ? "group" : "user";
   for (const Field& user : field.members()) {
     std::string name = user.name();
     if (name.empty() || name.size() > 256 || name != printable(name)) {
-      user.fail("this is not a user", "write a user's name or uid");
+      user.fail("this is not a " + kind, fmt::format("write a {}'s name or {}id", kind, kind[0]));
     }
     if (const auto uid = parse_integer<uid_t>(name)) name = std::to_string(*uid);
     const auto [entry, is_new] = users.try_emplace(name);
-    if (!is_new) user.fail("this user is listed twice", "keep one");
+    if (!is_new) user.fail(fmt::format("this {} is listed twice", kind), "keep one");
     read(user, entry->second);
   }
 }
@@ -135,9 +164,8 @@ void recall(const Settings& settings, const std::string& key, Value& value) {
 }
 
 void recall(const Settings& settings, const std::string& key, UserLimits& limits) {
-  read_limits(Field::of_setting(settings, key + ".memory"),
-              Field::of_setting(settings, key + ".slices"),
-              Field::of_setting(settings, key + ".highPriority"), limits);
+  read_limits([&](const char* name) { return Field::of_setting(settings, key + "." + name); },
+              limits);
 }
 
 // A user's name may have dots in it, so it is all that lies between the key and the last dot.
@@ -213,6 +241,13 @@ Config load_config(const std::string& path) {
 Settings settings_of(const Config& config) {
   Settings settings;
   for_each_setting(config, [&](const char* key, const auto& value) { show(value, key, settings); });
+  const Config usual;
+  Settings defaults;
+  for_each_later_setting(usual,
+                         [&](const char* key, const auto& value) { show(value, key, defaults); });
+  for (const auto& [key, value] : defaults) {
+    if (settings.at(key) == value) settings.erase(key);
+  }
   nvidia_plugin::show(config, settings);
   return settings;
 }

@@ -51,6 +51,11 @@ struct Config {
   bool stop_escapes = false;  // end a job's process that uses a GPU without the quota library
   UserLimits every_user;
   std::map<std::string, UserLimits> users;  // by name or uid; each replaces every_user
+  std::map<std::string, UserLimits>
+      groups;                           // by name or gid; for each member who is not in `users`
+  std::set<std::string> excluded_gpus;  // indices, UUIDs, or "all"
+  bool show_arguments = false;          // of each job's command, to every user
+  std::chrono::milliseconds history_retention = std::chrono::days(365);
   Sharing sharing;
   KubernetesSettings kubernetes;
 

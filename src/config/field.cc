@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 #include <utility>
 
 #include "base/text.h"
@@ -15,27 +14,9 @@ using Kind = yaml::Node::Kind;
 
 std::string shortened(const std::string& text) { return abbreviate(text, 64); }
 
-// How many letters must be added, removed or changed.
-std::size_t distance(std::string_view from, std::string_view to) {
-  std::vector<std::size_t> row(to.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : from) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t i = 1; i < row.size(); ++i) {
-      const std::size_t changed = diagonal + (letter == to[i - 1] ? 0 : 1);
-      diagonal = std::exchange(row[i], std::min({changed, row[i] + 1, row[i - 1] + 1}));
-    }
-  }
-  return row.back();
-}
-
 std::string advice(const std::string& unknown, const std::vector<std::string>& known) {
-  const std::string typed = lower_case(shortened(unknown));
-  const auto from_typed = [&](const std::string& key) { return distance(typed, lower_case(key)); };
-  const auto nearest = std::min_element(
-      known.begin(), known.end(), [&](auto& a, auto& b) { return from_typed(a) < from_typed(b); });
-  if (from_typed(*nearest) <= std::max<std::size_t>(2, nearest->size() / 4)) {
-    return fmt::format("did you mean {}?", *nearest);
+  if (const auto meant = likely_meant(shortened(unknown), known)) {
+    return fmt::format("did you mean {}?", *meant);
   }
   return "the keys here are " + join(known, ", ");
 }

@@ -104,7 +104,9 @@ Usage read(int fd, std::span<ProcessUsage, kMaxProcesses> processes) {
                       gpu.refusals,
                       gpu.busy_ns,
                       gpu.held.total_ns,
-                      gpu.turnover};
+                      gpu.turnover,
+                      std::min(gpu.refused_memory.load(), kMaxBytes),
+                      std::min(gpu.needed_memory.load(), kMaxBytes)};
     });
   }
 

@@ -25,10 +25,12 @@ struct ProcessUsage {
 struct GpuUsage {
   std::uint64_t memory;  // charged to live processes
   std::uint64_t peak_memory;
-  std::uint64_t refusals;  // allocations refused at the cap
-  std::uint64_t busy_ns;   // GPU time used so far, where launches are paced
-  std::uint64_t held_ns;   // as in layout.h's HeldTime
-  std::uint64_t turnover;  // all that has ever been reserved
+  std::uint64_t refusals;        // allocations refused at the cap
+  std::uint64_t busy_ns;         // GPU time used so far, where launches are paced
+  std::uint64_t held_ns;         // as in layout.h's HeldTime
+  std::uint64_t turnover;        // all that has ever been reserved
+  std::uint64_t refused_memory;  // both as in layout.h's GpuRecord
+  std::uint64_t needed_memory;
 };
 
 struct Usage {

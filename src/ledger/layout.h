@@ -60,6 +60,10 @@ struct alignas(64) GpuRecord {
   // Standalone only: a hash of the GPU's UUID, or 0 if the record is free; and its latest limit.
   std::atomic<std::uint64_t> key;
   std::atomic<std::uint64_t> memory_limit;
+  // The last refused allocation, and the cap under which it would have fitted. They are in what was
+  // padding, so a ledger from before they were kept has zeros.
+  std::atomic<std::uint64_t> refused_memory;
+  std::atomic<std::uint64_t> needed_memory;
   alignas(64) std::atomic<std::uint64_t> busy_ns;
   HeldTime held;  // in what was padding, so a ledger from before it was kept has zeros
   std::atomic<std::uint32_t> compute_limit;  // standalone only: the latest; it was padding too

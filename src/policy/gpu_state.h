@@ -57,7 +57,9 @@ struct GpuState {
   Bytes draining = 0;  // part of `usable` that the driver has yet to get back from dead processes
   bool unsettled = false;  // `draining` is not known to be ours, so `usable` may yet fall
   std::vector<Tenant> tenants;
-  std::string fault;  // why the GPU takes no new jobs
+  std::string fault;                   // why the GPU takes no new jobs
+  std::optional<std::string> drained;  // why an administrator has taken it out of service
+  bool is_excluded = false;            // and that is the configuration's doing, so it will last
 
   bool exclusive = false;  // An administrator has allowed it one context at a time.
 
@@ -103,6 +105,7 @@ struct Policy {
   // Where it has been found room, and waits only for that to be got ready. A reservation that has
   // been made there since does not turn it out.
   std::vector<GpuUuid> admitted_to;
+  bool may_use_drained = false;  // for a job that began there, and may finish there
 };
 
 }  // namespace gpuslice

@@ -130,6 +130,9 @@ std::variant<Offer, Obstacle> make_offer(const Demand& demand, Mode mode, const 
                                          const Policy& policy) {
   Grant grant = size_on(demand, mode, gpu_state, policy);
   const Bytes usable = usable_in(mode, demand.is_whole_gpu(), gpu_state, policy);
+  if (gpu_state.drained && !policy.may_use_drained) {
+    return Obstacle{Code::kDenied, !gpu_state.is_excluded, "is drained: " + *gpu_state.drained};
+  }
   if (!gpu_state.fault.empty())
     return Obstacle{Code::kGpuFault, true, "is unhealthy: " + gpu_state.fault};
   const Bytes most = gpu_state.usable + gpu_state.unmanaged -

@@ -75,10 +75,13 @@ auto rank(const Candidate& candidate, const Demand& demand, const Policy& policy
   const bool starts_or_stops_mps = gpu_state.mps.has_value() == (other == Mode::kOverlap);
   // Getting a GPU ready changes how it ranks, and a request that moved for that might never settle.
   const bool is_a_move = std::ranges::count(policy.admitted_to, gpu_state.gpu) == 0;
+  const bool spreads = demand.spreads();
   return std::tuple(policy.tired_of_draining && !candidate.offer.available_now,
                     starves_a_job(candidate.offer.grant.compute, candidate.choice.mode, gpu_state),
-                    gpu_state.has(other), candidate.choice.is_fallback, is_a_move, sixteenths_lost,
-                    candidate.offer.left_over, starts_or_stops_mps, gpu_state.index);
+                    gpu_state.has(other), candidate.choice.is_fallback, is_a_move,
+                    spreads ? gpu_state.tenants.size() : 0, sixteenths_lost,
+                    spreads ? -candidate.offer.left_over : candidate.offer.left_over,
+                    starts_or_stops_mps, gpu_state.index);
 }
 
 // A GPU has one MPS daemon, so a job in mode overlap takes exactly the GPUs of a daemon that is in
@@ -144,6 +147,10 @@ Refusal explain(const Demand& demand, const std::vector<Rejection>& rejections,
   if (any(Code::kMps) || rejections.empty()) {
     return refuse(Code::kMps, "mode overlap is not possible",
                   may_pass ? "use --mode isolated, or add --wait to queue" : "use --mode isolated");
+  }
+  if (any(Code::kDenied) && !any(Code::kGpuFault) && (may_pass || !any(Code::kInvalid))) {
+    return refuse(may_pass ? Code::kNoCapacity : Code::kDenied, "no GPU in service for " + wanted,
+                  may_pass ? "use another, or add --wait to queue" : "use another");
   }
   if (may_pass) {
     return refuse(Code::kGpuFault, "no healthy GPU for " + wanted,

@@ -24,8 +24,9 @@ struct Refusal {
 
 using Placement = std::variant<Plan, Refusal>;
 
-// Best fit: of the GPUs with room, those that are left fullest. Before that it avoids starving a
-// job and mixing modes on a GPU, and keeps to the preferred mode. Each grant lies on one GPU.
+// Best fit: of the GPUs with room, those that are left fullest, unless the demand spreads. Before
+// that it avoids starving a job and mixing modes on a GPU, and keeps to the preferred mode. Each
+// grant lies on one GPU.
 Placement place(const Demand& demand, std::span<const GpuState> gpu_states, const Policy& policy);
 
 // Enters a plan in the GPUs' states, so that the next placement allows for it.

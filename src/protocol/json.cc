@@ -62,6 +62,8 @@ OrderedJson write(const T& value) {
   } else if constexpr (std::is_same_v<T, Mode> || std::is_same_v<T, Priority> ||
                        std::is_same_v<T, SliceState>) {
     return name_of(value);
+  } else if constexpr (std::is_same_v<T, Packing>) {
+    return value == Packing::kSpread ? "spread" : "pack";
   } else if constexpr (std::is_same_v<T, GpuUuid>) {
     return value.text;
   } else if constexpr (std::is_same_v<T, Milliseconds>) {
@@ -119,6 +121,8 @@ void read(const Json& json, T& value) {
     value = *priority;
   } else if constexpr (std::is_same_v<T, SliceState>) {
     value = slice_state_named(json.get<std::string>());
+  } else if constexpr (std::is_same_v<T, Packing>) {
+    value = json.get<std::string>() == "spread" ? Packing::kSpread : Packing::kPack;
   } else if constexpr (std::is_same_v<T, GpuUuid>) {
     json.get_to(value.text);
   } else if constexpr (std::is_same_v<T, Milliseconds>) {
@@ -203,6 +207,10 @@ Document decode(std::string_view text) {
   }
 }
 
+std::string json_string(const std::string& text) {
+  return Json(text).dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
 template std::string encode(const Call&);
 template std::string encode(const Reply&);
 template std::string encode(const Status&);
@@ -210,11 +218,17 @@ template std::string encode(const SliceRecord&);
 template std::string encode(const DaemonRecord&);
 template std::string encode(const HistoryRecord&);
 template std::string encode(const QueueRecord&);
+template std::string encode(const VacancyRecord&);
+template std::string encode(const DrainRecord&);
+template std::string encode(const UsageReport&);
+template std::string encode(const BatchReport&);
 template Call decode(std::string_view);
 template Reply decode(std::string_view);
 template SliceRecord decode(std::string_view);
 template DaemonRecord decode(std::string_view);
 template HistoryRecord decode(std::string_view);
 template QueueRecord decode(std::string_view);
+template VacancyRecord decode(std::string_view);
+template DrainRecord decode(std::string_view);
 
 }  // namespace gpuslice::protocol

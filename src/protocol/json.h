@@ -9,12 +9,16 @@
 
 namespace gpuslice::protocol {
 
-// For Call, Reply, Status and the records. The result is one line of valid UTF-8, with its newline.
+// For Call, Reply, the reports and the records. The result is one line of valid UTF-8, with its
+// newline.
 template <typename Document>
 std::string encode(const Document& document);
 
 // Throws Error(kInvalid) for anything that is not such a document, or is of a later version.
 template <typename Document>
 Document decode(std::string_view text);
+
+// `text` in quotes, for a document whose format is not ours.
+std::string json_string(const std::string& text);
 
 }  // namespace gpuslice::protocol

@@ -23,6 +23,7 @@ inline constexpr std::size_t kMaxCallSize = 16384;
 inline constexpr Milliseconds kLongestPreparation = 40s + kColdStart;
 // The longest that a Stop can take, whatever the configured grace.
 inline constexpr Milliseconds kLongestStop = 65min;
+inline constexpr Milliseconds kLongestGrace = 1h;  // that a Stop may ask for
 // The longest that a client waits for the driver to move a job's state to the host, or back.
 inline constexpr Milliseconds kLongestMove = 30min;
 
@@ -32,13 +33,18 @@ inline constexpr char kTakenOutOfQueue[] = "'gpuslice stop' took it out of the q
 // What an agent can do that the first release's could not. An older agent would ignore a new field
 // and grant the slice without it, so a request names in `needs` each feature that it relies on, and
 // the client checks those against the agent's list before it asks.
-inline constexpr std::array<std::string_view, 6> kFeatures{
+inline constexpr std::array<std::string_view, 11> kFeatures{
     "needs",             // it refuses a request that needs a feature which it lacks
     "queue_places",      // queued requests keep their places when it restarts
     "compute_in_force",  // it reports the share in force, and how long a job has been held back
     "containers",        // it knows Request::container
     "priority",          // it knows Demand::priority
     "suspend",           // it suspends and resumes jobs
+    "keep",              // it knows Request::keep
+    "placement",         // it knows Demand::placement
+    "stop_terms",        // it knows more of a Stop than its name
+    "drain",             // it takes GPUs out of service
+    "usage",             // it keeps accounts
 };
 
 // The request's own `needs`, and those that follow from its options.
@@ -46,6 +52,8 @@ inline std::vector<std::string> features_needed_by(const Request& request) {
   std::vector<std::string> needs = request.needs;
   if (request.demand.priority != Priority::kNormal) needs.emplace_back("priority");
   if (request.demand.may_be_suspended()) needs.emplace_back("suspend");
+  if (request.keep) needs.emplace_back("keep");
+  if (request.demand.placement) needs.emplace_back("placement");
   if (request.container) needs.emplace_back("containers");
   return needs;
 }
@@ -74,8 +82,16 @@ struct Relabel {  // -> Done
   std::string key;
   Labels labels;
 };
+struct StopTerms {
+  std::optional<Milliseconds> grace;  // in place of the configured one
+  bool main_only = false;  // While the job's command lives, its other processes get no SIGTERM.
+
+  bool operator==(const StopTerms&) const = default;
+};
 struct Stop {  // -> Done, once the slice is free
   std::string name;
+  StopTerms terms;
+  bool all = false;  // in place of a name: all of the caller's own
 };
 struct Resize {  // -> Done
   std::string name;
@@ -93,11 +109,19 @@ struct Query {  // -> Status
   bool ended_too = false;
   std::optional<std::string> name;  // only slices of this name, and no GPUs or queue
 };
+struct SetDrained {                   // -> Done
+  std::string gpu;                    // as in Demand::gpus
+  std::optional<std::string> reason;  // nothing: put it back in service
+};
+struct AskUsage {  // -> UsageReport
+  Timestamp since = 0;
+  std::string by = "user";  // or "gpu", or "name"
+};
 struct AskConfiguration {};  // -> Configuration
 struct Retire {};            // -> Done; an agent that was started on demand makes way
 
 using Call = std::variant<Acquire, Lookup, Release, Relabel, Stop, Resize, Query, AskConfiguration,
-                          Retire, Suspend, Resume>;
+                          Retire, Suspend, Resume, SetDrained, AskUsage>;
 
 struct Granted {
   Slice slice;
@@ -128,6 +152,6 @@ struct Failure {
   Error error() const { return {code, cause, next_step}; }
 };
 
-using Reply = std::variant<Granted, Waiting, Done, Status, Configuration, Failure>;
+using Reply = std::variant<Granted, Waiting, Done, Status, UsageReport, Configuration, Failure>;
 
 }  // namespace gpuslice::protocol

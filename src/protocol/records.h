@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "policy/reservations.h"
+#include "protocol/messages.h"
 #include "protocol/status.h"
 #include "slices/slice.h"
 
@@ -23,6 +24,20 @@ struct Suspension {
 // never bring it back. So a record that has a suspension is of this version, which it leaves alone.
 inline constexpr int kSuspendedRecordVersion = 2;
 
+// What a slice has cost so far. Its fields mean what they do in UsageRow.
+struct Meter {
+  struct Gpu {
+    double gpu_seconds = 0;
+    double used_gpu_seconds = 0;
+    std::optional<double> busy_seconds;
+  };
+
+  std::optional<Milliseconds> read_at;  // on the monotonic clock
+  double seconds = 0;                   // for which it has held its room
+  std::vector<Gpu> gpus;                // in the order of the grants, once it has been read
+  std::optional<int> exit_status;
+};
+
 struct SliceRecord {
   std::string boot;  // PIDs mean nothing in another
   Slice slice;
@@ -30,6 +45,19 @@ struct SliceRecord {
   std::optional<Suspension> suspension;
   std::int64_t suspensions = 0;  // that have got as far as kSuspended
   double suspended_seconds = 0;  // in that state, not counting the present time
+  StopTerms stop_terms;
+  Meter meter;
+};
+
+struct VacancyRecord {
+  std::string boot;
+  Slice slice;
+  Milliseconds until{};  // on the monotonic clock
+};
+
+struct DrainRecord {
+  GpuUuid gpu;
+  std::string reason;
 };
 
 struct DaemonRecord {

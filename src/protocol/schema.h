@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <string_view>
 
+#include "protocol/batch_report.h"
 #include "protocol/messages.h"
 #include "protocol/records.h"
 
@@ -29,6 +30,12 @@ template <>
 inline constexpr std::string_view kType<Resume> = "resume";
 template <>
 inline constexpr std::string_view kType<Query> = "query";
+template <>
+inline constexpr std::string_view kType<SetDrained> = "set_drained";
+template <>
+inline constexpr std::string_view kType<AskUsage> = "ask_usage";
+template <>
+inline constexpr std::string_view kType<UsageReport> = "usage";
 template <>
 inline constexpr std::string_view kType<AskConfiguration> = "ask_configuration";
 template <>
@@ -57,40 +64,50 @@ inline constexpr std::string_view kType<Failure> = "failure";
 GPUSLICE_SCHEMA(Fraction, numerator, denominator)
 GPUSLICE_SCHEMA(Process, pid, start_time)
 GPUSLICE_SCHEMA(Demand, memory, compute, share, gpu_count, gpus, visible_gpus, mode, preferred_mode,
-                processes, burst, priority, suspendable, suspend_idle)
+                processes, burst, priority, suspendable, suspend_idle, placement, in_a_sweep)
 GPUSLICE_SCHEMA(Lease, uid, gid, anchor, any_user, enforced)
 GPUSLICE_SCHEMA(Container, leader, uid, gid)
 GPUSLICE_SCHEMA(Request, key, name, command, demand, wait, lease, fingerprint, labels, needs,
-                container)
+                container, keep)
 GPUSLICE_SCHEMA(Grant, gpu, memory, compute)
 GPUSLICE_SCHEMA(Slice, id, key, name, command, uid, gid, leader, lease, released, labels, grants,
                 whole, mode, mode_reason, processes, burst, directory, mps_pipe_directory,
                 launch_percentage, fingerprint, incident, earlier_compute, earlier_processes,
-                priority, suspendable, suspend_idle, is_a_containers)
+                priority, suspendable, suspend_idle, is_a_containers, keep, run_time)
 
 GPUSLICE_SCHEMA(ProgramStatus, pid, memory_used, user, command)
 GPUSLICE_SCHEMA(MpsStatus, state, pipe_directory, memory_used, problem)
 GPUSLICE_SCHEMA(GpuStatus, uuid, index, minor, name, memory_total, memory_usable, memory_granted,
                 memory_free, memory_unmanaged, compute_granted, time_busy, healthy, problem, mps,
-                unmanaged)
+                unmanaged, drained)
 GPUSLICE_SCHEMA(GrantStatus, uuid, index, memory_limit, memory_used, memory_peak, refusals,
-                compute_limit, compute_used, compute_in_force, held_seconds)
+                compute_limit, compute_used, compute_in_force, held_seconds, memory_refused,
+                memory_needed, gpu_seconds, used_gpu_seconds, busy_seconds)
 GPUSLICE_SCHEMA(SliceStatus, name, user, state, mode, mode_reason, burst, processes, pids, command,
                 started, ended, lease, fingerprint, labels, warnings, gpus, priority, suspendable,
                 suspend_idle_seconds, idle_seconds, waiting_for, memory_on_host, suspensions,
-                suspended_seconds)
+                suspended_seconds, id, uid, exit_status, seconds_left)
 GPUSLICE_SCHEMA(QueuedStatus, name, user, wants, reason, since, priority)
-GPUSLICE_SCHEMA(Status, gpus, slices, queued, queue, missing_gpus)
+GPUSLICE_SCHEMA(UsageRow, user, name, gpu, uuid, jobs, failed, out_of_memory, gpu_seconds,
+                used_gpu_seconds, busy_seconds, memory_peak)
+GPUSLICE_SCHEMA(UsageReport, since, rows, notes)
+GPUSLICE_SCHEMA(BatchReport::Line, line, command, status, exit_status, reason, attempts, seconds,
+                memory_limit, memory_peak, refusals, memory_refused, memory_needed, log)
+GPUSLICE_SCHEMA(BatchReport, seconds, lines)
+GPUSLICE_SCHEMA(Status, gpus, slices, queued, queue, missing_gpus, users)
 
 GPUSLICE_SCHEMA(Acquire, request)
 GPUSLICE_SCHEMA(Lookup, key)
 GPUSLICE_SCHEMA(Release, key)
 GPUSLICE_SCHEMA(Relabel, key, labels)
-GPUSLICE_SCHEMA(Stop, name)
+GPUSLICE_SCHEMA(StopTerms, grace, main_only)
+GPUSLICE_SCHEMA(Stop, name, terms, all)
 GPUSLICE_SCHEMA(Resize, name, memory, compute)
 GPUSLICE_SCHEMA(Suspend, name)
 GPUSLICE_SCHEMA(Resume, name, wait)
 GPUSLICE_SCHEMA(Query, ended_too, name)
+GPUSLICE_SCHEMA(SetDrained, gpu, reason)
+GPUSLICE_SCHEMA(AskUsage, since, by)
 void describe(AskConfiguration&, auto&&) {}
 void describe(Retire&, auto&&) {}
 GPUSLICE_SCHEMA(Granted, slice)
@@ -100,7 +117,12 @@ GPUSLICE_SCHEMA(Configuration, fingerprint, settings, pending, rejected, changin
 GPUSLICE_SCHEMA(Failure, code, cause, next_step)
 
 GPUSLICE_SCHEMA(Suspension, state, until_resumed, since)
-GPUSLICE_SCHEMA(SliceRecord, boot, slice, stopping, suspension, suspensions, suspended_seconds)
+GPUSLICE_SCHEMA(Meter::Gpu, gpu_seconds, used_gpu_seconds, busy_seconds)
+GPUSLICE_SCHEMA(Meter, read_at, seconds, gpus, exit_status)
+GPUSLICE_SCHEMA(VacancyRecord, boot, slice, until)
+GPUSLICE_SCHEMA(DrainRecord, gpu, reason)
+GPUSLICE_SCHEMA(SliceRecord, boot, slice, stopping, suspension, suspensions, suspended_seconds,
+                stop_terms, meter)
 GPUSLICE_SCHEMA(DaemonRecord::Gpu, uuid, compute_mode_found, server_nvml_pid)
 GPUSLICE_SCHEMA(DaemonRecord, boot, gpus, uid, gid, multi_user, exclusive, proven, server)
 GPUSLICE_SCHEMA(KeptRoom, gpu, holder, since)

@@ -1,6 +1,7 @@
 #include "protocol/state_directory.h"
 
 #include <sys/stat.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #include <filesystem>
@@ -26,6 +27,22 @@ StateDirectory StateDirectory::for_client() {
   if (variable(kVariable) || status_of(system.socket())) return system;
   const bool is_there_but_silent = !system.knock(0, Deadline(5s));
   return is_there_but_silent || status_of(system.socket()) ? system : personal();
+}
+
+// A home directory may be shared by several machines.
+std::string StateDirectory::lasting_directory() const {
+  if (path_ != personal().path()) return variable(kVariable) ? path_ : "/var/lib/gpuslice";
+  std::string base = variable("XDG_STATE_HOME").value_or("");
+  if (!base.starts_with('/')) {
+    // Under sudo, HOME can be another user's.
+    const std::string home = variable("HOME").value_or("");
+    const std::optional<FileStatus> status = status_of(home);
+    if (!status || status->st_uid != geteuid()) return path_;
+    base = home + "/.local/state";
+  }
+  utsname system{};
+  uname(&system);
+  return fmt::format("{}/gpuslice/{}", base, system.nodename);
 }
 
 // Containers can share these names and not their files, so it tells file systems apart too.

@@ -44,6 +44,12 @@ class StateDirectory {
   std::string log() const { return path_ + "/agent.log"; }
   std::string history() const { return path_ + "/history.jsonl"; }
   std::string queue() const { return path_ + "/queue.jsonl"; }
+  std::string vacancies() const { return path_ + "/vacancies.jsonl"; }
+  std::string job_logs() const { return path_ + "/logs"; }  // of its owner's detached jobs
+  // Where the agent keeps what must outlast a reboot, and the names of the files there.
+  std::string lasting_directory() const;
+  static constexpr const char* kAccountsFile = "/history.db";
+  static constexpr const char* kDrainsFile = "/drained.jsonl";
   std::string slice_records() const { return path_ + "/slice-records"; }
   std::string daemon_records() const { return path_ + "/daemon-records"; }
   std::string daemons() const { return path_ + "/mps"; }

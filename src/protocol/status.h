@@ -48,6 +48,7 @@ struct GpuStatus {
   std::optional<std::string> problem;
   std::optional<MpsStatus> mps;
   std::vector<ProgramStatus> unmanaged;
+  std::optional<std::string> drained;  // why it is out of service, and so takes no new jobs
 };
 
 struct GrantStatus {
@@ -61,6 +62,11 @@ struct GrantStatus {
   std::optional<Percent> compute_used;      // unknown under MPS, which has one figure for all
   std::optional<Percent> compute_in_force;  // what `compute_limit` comes to, as things stand
   double held_seconds = 0;  // for which launches have waited while the job had nothing on the GPU
+  std::optional<Bytes> memory_refused;  // the last allocation that was
+  std::optional<Bytes> memory_needed;   // the least cap under which that would have fitted
+  double gpu_seconds = 0;               // these three as in UsageRow
+  double used_gpu_seconds = 0;
+  std::optional<double> busy_seconds;
 
   Milliseconds held() const { return Milliseconds(static_cast<std::int64_t>(held_seconds * 1e3)); }
   // Every paced job waits a little as it starts, which is not worth a column.
@@ -98,6 +104,15 @@ struct SliceStatus {
   Bytes memory_on_host = 0;                // while it is suspended
   std::int64_t suspensions = 0;
   double suspended_seconds = 0;  // in all, during which it held no room
+  std::optional<SliceId> id;     // These two are unknown for one that the first release ended.
+  std::optional<uid_t> uid;
+  std::optional<int> exit_status;      // as a shell reports it
+  std::optional<double> seconds_left;  // of its user's run time or, once it is kept, of that
+
+  bool has_failed() const { return exit_status.value_or(0) != 0; }
+  bool ran_out_of_memory() const {
+    return has_failed() && std::ranges::any_of(gpus, &GrantStatus::refusals);
+  }
 
   bool has_been_held() const { return std::ranges::any_of(gpus, &GrantStatus::was_held); }
 };
@@ -111,6 +126,27 @@ struct QueuedStatus {
   Priority priority = Priority::kNormal;
 };
 
+// What some jobs add up to. Of the first four, it has those that the jobs have in common.
+struct UsageRow {
+  std::optional<std::string> user;
+  std::optional<std::string> name;
+  std::optional<int> gpu;
+  std::optional<GpuUuid> uuid;
+  std::int64_t jobs = 0;
+  std::int64_t failed = 0;
+  std::int64_t out_of_memory = 0;      // those that failed after a refused allocation
+  double gpu_seconds = 0;              // granted: a quarter of a GPU's memory for 8 s is 2
+  double used_gpu_seconds = 0;         // the same, with each job's peak in place of its cap
+  std::optional<double> busy_seconds;  // for which kernels ran, as far as that is known
+  Bytes memory_peak = 0;
+};
+
+struct UsageReport {
+  Timestamp since = 0;
+  std::vector<UsageRow> rows;      // the largest first
+  std::vector<std::string> notes;  // what the rows lack
+};
+
 struct Status {
   static constexpr std::size_t kQueueListed = 100;
   static constexpr const char* kWhyMissing =
@@ -121,6 +157,15 @@ struct Status {
   std::int64_t queued = 0;
   std::vector<QueuedStatus> queue;  // the oldest kQueueListed
   std::vector<int> missing_gpus;    // NVML's indices of those that are not in `gpus`
+  std::vector<UsageRow> users;      // since the agent started; `jobs` counts those that have ended
+
+  // As a command takes it: USER/NAME if another user has a slice of that name.
+  std::string unique_name(const SliceStatus& slice) const {
+    const bool is_shared = std::ranges::any_of(slices, [&](const SliceStatus& other) {
+      return other.name == slice.name && other.user != slice.user;
+    });
+    return is_shared ? slice.user + "/" + slice.name : slice.name;
+  }
 };
 
 }  // namespace gpuslice

@@ -419,6 +419,9 @@ bool Gpu::trim_pools(const Reservoir* spared) {
 
 CUresult Gpu::refuse(std::uint64_t bytes, const char* purpose) {
   ++record().refusals;
+  const std::uint64_t asked = std::min(bytes, ledger::kMaxBytes);
+  record().refused_memory = asked;
+  record().needed_memory = account_.job_total() + round_up(asked, kBlock);
   // Frameworks try, free and try again, so one line a second is enough.
   timespec now{};
   clock_gettime(CLOCK_MONOTONIC, &now);

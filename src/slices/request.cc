@@ -72,6 +72,10 @@ void validate(const Request& request) {
   require(request.command.size() <= kMaxCommandLength,
           fmt::format("a request's command has at most {} bytes", kMaxCommandLength));
   require(request.wait.value_or(0ms) >= 0ms, "the time to wait is negative");
+  require(!request.keep || (!request.name.empty() && !request.is_a_schedulers()),
+          "--keep needs --name", "the room is kept for the next job of that name");
+  require(request.keep.value_or(0ms) >= 0ms && request.keep <= kLongestKeep,
+          "--keep takes an hour at most", "give a shorter time");
   require(request.lease || request.container || request.labels.empty(),
           "only a lease or a container's slice can have labels");
   require(!request.lease || !request.container, "a lease says for itself that it is a container's");
@@ -100,6 +104,21 @@ std::string summarize_command(const std::vector<std::string>& command) {
     line += (line.empty() ? "" : " ") + printable(shell_quote(word.substr(0, kMaxCommandLength)));
   }
   return abbreviate(line, kMaxCommandLength);
+}
+
+// The line may be a shell's. Where it is not plain what the program is, nothing is shown.
+std::string without_arguments(std::string_view command) {
+  for (const std::string& word : words(command)) {
+    const std::size_t end = word.find_first_of("\"$&'(;<>\\`|");
+    if (word.find('=') != std::string::npos) {
+      if (end == std::string::npos) continue;
+      break;
+    }
+    if (end == 0) break;
+    const std::string program = word.substr(0, end);
+    return command == program ? program : program + " ...";
+  }
+  return command.empty() ? "" : "...";
 }
 
 }  // namespace gpuslice

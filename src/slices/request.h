@@ -19,6 +19,10 @@ inline constexpr int kMaxGpusInSlice = 16;
 inline constexpr int kMaxProcessesInSlice = 1024;
 inline constexpr std::size_t kMaxNameLength = 127;
 inline constexpr std::size_t kMaxCommandLength = 256;
+inline constexpr Milliseconds kLongestKeep = 1h;
+
+// Which of the GPUs with room a job takes: the fullest, or the one with the fewest jobs.
+enum class Packing { kPack, kSpread };
 
 // Everything about a request that decides whether and where it fits. Sizes are for each GPU.
 struct Demand {
@@ -35,9 +39,15 @@ struct Demand {
   Priority priority = Priority::kNormal;
   bool suspendable = false;                  // on request, and for a higher priority
   std::optional<Milliseconds> suspend_idle;  // and, once it has been idle so long, for anybody
+  std::optional<Packing> placement;
+  bool in_a_sweep = false;  // It is one of many alike, which changes the default placement.
 
   bool may_be_suspended() const { return suspendable || suspend_idle; }
   bool is_whole_gpu() const { return share ? share->is_whole() : !memory; }
+  // Jobs with no limit on compute only slow each other down on one GPU.
+  bool spreads() const {
+    return placement ? placement == Packing::kSpread : in_a_sweep && memory && !compute;
+  }
   int count() const { return gpus.empty() ? gpu_count.value_or(1) : static_cast<int>(gpus.size()); }
   auto operator<=>(const Demand&) const = default;
 };
@@ -78,6 +88,7 @@ struct Request {
   Labels labels;
   // The agent's features that this request relies on. An agent that lacks one refuses it.
   std::vector<std::string> needs;
+  std::optional<Milliseconds> keep;  // its room, after it has ended, for the next of its name
   std::optional<Container> container;
 
   // As for the Slice that it asks for.
@@ -95,5 +106,7 @@ std::string describe(const Demand& demand);
 
 // A command line as `ls` shows it, cut to what a request may hold.
 std::string summarize_command(const std::vector<std::string>& command);
+// Such a line as other users see it, since arguments and variables can hold secrets: "python ...".
+std::string without_arguments(std::string_view command);
 
 }  // namespace gpuslice

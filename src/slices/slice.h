@@ -53,6 +53,8 @@ struct Slice {
   Priority priority = Priority::kNormal;
   bool suspendable = false;
   std::optional<Milliseconds> suspend_idle;  // only if it is suspendable
+  std::optional<Milliseconds> keep;          // as the request had it
+  std::optional<Milliseconds> run_time;      // its user's limit, at which it is stopped
 
   std::string directory;
   std::string mps_pipe_directory;  // overlap only

@@ -15,11 +15,13 @@ enum class SliceState {
   kSuspending,  // its state is being moved to the host; it still holds its room
   kSuspended,   // it holds nothing on its GPUs
   kResuming,    // it has its room again, and its state is being moved back
+  kKept,        // it has ended, and its room waits for the next job of its name
   kUnknown,     // one that a later release has added
 };
 
-inline constexpr std::array<std::string_view, 8> kSliceStateNames{
-    "running", "stopping", "ending", "ended", "suspending", "suspended", "resuming", "unknown"};
+inline constexpr std::array<std::string_view, 9> kSliceStateNames{
+    "running",   "stopping", "ending", "ended",  "suspending",
+    "suspended", "resuming", "kept",   "unknown"};
 
 constexpr std::string_view name_of(SliceState state) {
   return kSliceStateNames.at(static_cast<std::size_t>(state));

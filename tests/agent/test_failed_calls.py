@@ -21,7 +21,7 @@ ERRORS = {
         lstat mmap mprotect newfstatat poll ppoll pread64 read readlink recvfrom recvmsg rmdir
         sendto stat statx unlink unlinkat access faccessat2 ioctl chdir memfd_create socketpair""",
     "EMFILE": "accept4 dup2 epoll_create1 eventfd2 openat pidfd_open pipe2 socket timerfd_create",
-    "ENOSPC": "fallocate ftruncate mkdir pwrite64 rename write",
+    "ENOSPC": "fallocate fdatasync ftruncate mkdir pwrite64 rename write",
     "EAGAIN": "clone clone3",
 }
 ERROR_OF = {name: error for error, names in ERRORS.items() for name in names.split()}
@@ -30,7 +30,7 @@ SURE = """arch_prctl brk clock_gettime clock_nanosleep close epoll_wait execve e
     getcwd getegid geteuid getgid getpid getpriority getrandom gettid getuid lseek madvise munmap
     pidfd_send_signal prlimit64 restart_syscall rseq rt_sigaction rt_sigprocmask rt_sigreturn
     sched_getaffinity sched_yield set_robust_list set_tid_address timerfd_settime umask uname
-    close_range setsid wait4"""
+    close_range fchown setsid wait4"""
 
 
 @pytest.fixture

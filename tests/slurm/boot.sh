@@ -7,6 +7,7 @@ cd "$1"
 ip link set lo up
 ip addr add 127.0.0.2/8 dev lo # With 127.0.0.1 alone, Slurm's getaddrinfo fails.
 mount -t tmpfs -o mode=755 tmpfs /run
+mount -t tmpfs -o mode=755 tmpfs /var/lib # for the agent's accounts
 mount --bind passwd /etc/passwd
 mount --bind group /etc/group
 

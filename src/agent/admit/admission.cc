@@ -90,6 +90,7 @@ void Admission::submit(const CallerPtr& caller, Request request, bool is_standin
     if (peer.uid == 0) owner = {container->uid.value_or(0), container->gid.value_or(peer.gid)};
   }
   user_names_.look_up(owner.uid);
+  user_names_.note_group(owner.uid, owner.gid);
   const std::optional<Places::Place> place = places_.reclaim(owner.uid, request.key);
   const Ticket ticket = place ? place->ticket : next_ticket_++;
   const Moment give_up_at = loop_.in(request.wait.value_or(0ms));
@@ -119,13 +120,26 @@ bool Admission::join_blocked(Ticket ticket) {
   if (!oldest || !arrivals_.empty() || !due_.empty()) return false;
   if (request.is_a_schedulers() || loop_.has_reached(pending.give_up_at)) return false;
   const Pending& ahead = pending_.at(*oldest);
-  if (!ahead.told || ahead.preparing_since || is_taken(printable(request.name))) return false;
+  if (!ahead.told || ahead.preparing_since || vacancy_for(pending) != nullptr ||
+      is_taken(printable(request.name), pending.owner.uid))
+    return false;
   if (guarded(ticket, [&] { return enrol(ticket); })) keep_waiting(ticket, ahead.reason);
   return true;
 }
 
-bool Admission::is_taken(const std::string& name) const {
-  return names_.contains(name) || slices_.named(name) != nullptr;
+bool Admission::is_taken(const std::string& name, std::optional<uid_t> uid) const {
+  const auto next = names_.lower_bound({name, uid.value_or(0)});
+  if (next != names_.end() && next->first == std::pair(name, uid.value_or(next->first.second))) {
+    return true;
+  }
+  return std::ranges::any_of(slices_.all_named(name), [&](const RunningSlice* running) {
+    return !uid || running->slice().uid == uid || running->slice().is_a_schedulers();
+  });
+}
+
+const Vacancy* Admission::vacancy_for(const Pending& pending) const {
+  if (pending.request.is_a_schedulers()) return nullptr;
+  return slices_.vacancies().find(pending.owner.uid, printable(pending.request.name));
 }
 
 void Admission::withdraw_lease(const std::string& key) {
@@ -139,15 +153,24 @@ void Admission::withdraw_lease(const std::string& key) {
   }
 }
 
-bool Admission::withdraw(const std::string& name, std::optional<uid_t> uid) {
-  const auto found = std::find_if(pending_.begin(), pending_.end(), [&](const auto& entry) {
-    const Pending& pending = entry.second;
-    return pending.enrolled && pending.request.name == name &&
-           uid.value_or(pending.owner.uid) == pending.owner.uid;
-  });
-  if (found == pending_.end()) return false;
-  finish(found->first, protocol::Failure{Code::kUnavailable, protocol::kTakenOutOfQueue});
-  return true;
+bool Admission::withdraw(uid_t uid, const std::optional<std::string>& name) {
+  std::vector<Ticket> withdrawn;
+  for (const auto& [ticket, pending] : pending_) {
+    const bool is_meant = name ? pending.request.name == name : !pending.request.is_a_schedulers();
+    if (pending.enrolled && pending.owner.uid == uid && is_meant) withdrawn.push_back(ticket);
+  }
+  for (const Ticket ticket : withdrawn) {
+    finish(ticket, protocol::Failure{Code::kUnavailable, protocol::kTakenOutOfQueue});
+  }
+  return !withdrawn.empty();
+}
+
+std::set<uid_t> Admission::users_asking_for(const std::string& name) const {
+  std::set<uid_t> users;
+  for (const auto& [ticket, pending] : pending_) {
+    if (pending.enrolled && pending.request.name == name) users.insert(pending.owner.uid);
+  }
+  return users;
 }
 
 void Admission::begin_round() {
@@ -188,19 +211,19 @@ bool Admission::enrol(Ticket ticket) {
       request.name = default_name(request.command, pending.caller->peer().pid);
     }
     const std::string stem = request.name;
-    for (int i = 2; is_taken(request.name); ++i) request.name = fmt::format("{}-{}", stem, i);
+    for (int i = 2; is_taken(request.name, std::nullopt); ++i)
+      request.name = fmt::format("{}-{}", stem, i);
   }
   request.name = printable(request.name);
   request.command = printable(request.command);
   // A lease may be asked for twice at once. The second finds the first's slice when its turn comes.
-  if (!request.is_a_schedulers() && is_taken(request.name)) {
-    const RunningSlice* holder = slices_.named(request.name);
-    const bool is_own = holder != nullptr && holder->slice().uid == pending.owner.uid;
+  if (!request.is_a_schedulers() && is_taken(request.name, pending.owner.uid)) {
+    const bool is_own = slices_.named(request.name, pending.owner.uid) != nullptr;
     throw Error(Code::kExists, fmt::format("the name '{}' is in use", request.name),
                 is_own ? "choose another --name, or end that job with 'gpuslice stop'"
                        : "choose another --name");
   }
-  if (!request.is_a_schedulers()) names_.insert(request.name);
+  if (!request.is_a_schedulers()) names_[{request.name, pending.owner.uid}] = ticket;
   pending.enrolled = true;
   if (loop_.has_reached(pending.give_up_at)) {
     unqueued_.insert(ticket);
@@ -245,7 +268,8 @@ void Admission::finish(Ticket ticket, const protocol::Reply& reply) {
   preparing_.erase(ticket);
   dequeue(ticket, std::holds_alternative<protocol::Granted>(reply));
   unqueued_.erase(ticket);
-  if (pending.enrolled && !pending.request.is_a_schedulers()) names_.erase(pending.request.name);
+  if (pending.enrolled && !pending.request.is_a_schedulers())
+    names_.erase({pending.request.name, pending.owner.uid});
   --pending_by_caller_[pending.caller->peer().uid];
   pending.caller->reply(reply);
 }

@@ -25,8 +25,10 @@ class Admission {
   // The answer comes from a later pass. A standing lease is one that a scheduler has vouched for.
   void submit(const CallerPtr& caller, Request request, bool is_standing);
   void withdraw_lease(const std::string& key);
-  // Takes a request of that name out of the queue, if there is one that `uid` may take out.
-  bool withdraw(const std::string& name, std::optional<uid_t> uid);
+  // Takes the user's request of that name, or else all of theirs, out of the queue. False if there
+  // is none.
+  bool withdraw(uid_t uid, const std::optional<std::string>& name);
+  std::set<uid_t> users_asking_for(const std::string& name) const;
 
   // Requests wait for a round that begins after they came, so as to be judged on fresh figures.
   void begin_round();
@@ -66,7 +68,10 @@ class Admission {
 
   void check_capacity(uid_t uid) const;
   bool join_blocked(Ticket ticket);
-  bool is_taken(const std::string& name) const;
+  // For that user or, with none, for anybody.
+  bool is_taken(const std::string& name, std::optional<uid_t> uid) const;
+  const Vacancy* vacancy_for(const Pending& pending) const;
+  Queue::Verdict try_with_its_vacancy(Ticket ticket, std::vector<GpuState>& gpu_states);
   bool enrol(Ticket ticket);
   void enrol_arrivals();
   void resume(std::span<const GpuState> gpu_states);
@@ -112,7 +117,7 @@ class Admission {
   Ticket next_ticket_ = places_.last_ticket() + 1;
   std::map<Ticket, Pending> pending_;
   std::map<uid_t, std::size_t> pending_by_caller_;
-  std::set<std::string> names_;
+  std::map<std::pair<std::string, uid_t>, Ticket> names_;
   std::vector<Ticket> arrivals_;   // since this round began
   std::vector<Ticket> due_;        // before it began, and not yet enrolled
   std::vector<Ticket> newcomers_;  // enrolled, and owed a first answer

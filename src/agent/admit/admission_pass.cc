@@ -4,6 +4,7 @@
 #include "agent/state_files.h"
 #include "base/text.h"
 #include "policy/residue.h"
+#include "policy/vacancy.h"
 
 namespace gpuslice {
 namespace {
@@ -14,12 +15,6 @@ constexpr Milliseconds kDrainTimeout = Residue::kLongestDrain + 1s;
 constexpr Milliseconds kTimeToTryOtherGpus = 4s;
 // For this long, the best fit is waited for even if another GPU has its room ready.
 constexpr Milliseconds kTimeToPreferBestFit = 500ms;
-
-Holdings holdings_for(const Plan& plan) {
-  Holdings holdings{.slices = 1};
-  for (const Grant& grant : plan.grants) holdings.memory += grant.memory;
-  return holdings;
-}
 
 Tenant tenant_for(SliceId id, const Demand& demand, const Policy& policy) {
   return {.id = id, .uid = policy.uid, .processes = demand.processes, .capped = policy.capped};
@@ -52,9 +47,14 @@ void Admission::pass(std::vector<GpuState>& gpu_states) {
   held_back_.clear();
   reservations_.reserve(gpu_states);
   // Those that have been found room go first, or one that came later could take it.
-  const std::set<Ticket> tried_first = preparing_;
+  // So do those that room is kept for, however long the queue is.
+  std::set<Ticket> tried_first = preparing_;
+  for (const Vacancy& vacancy : slices_.vacancies()) {
+    const auto successor = names_.find({vacancy.slice.name, vacancy.slice.uid});
+    if (successor != names_.end()) tried_first.insert(successor->second);
+  }
   const auto attempt = [&](Ticket ticket) {
-    return guarded(ticket, [&] { return try_one(ticket, gpu_states); });
+    return guarded(ticket, [&] { return try_with_its_vacancy(ticket, gpu_states); });
   };
   const auto attempt_once = [&](Ticket ticket) {
     if (!tried_first.contains(ticket)) return attempt(ticket);
@@ -117,6 +117,10 @@ Policy Admission::policy_for(Ticket ticket) const {
   policy.scheduled = pending.request.is_a_schedulers();
   policy.capped = pending.request.enforced();
   policy.admitted_to = pending.admitted_to;
+  if (const Vacancy* vacancy = policy.admitted_to.empty() ? vacancy_for(pending) : nullptr;
+      vacancy != nullptr && asks_no_more_than(vacancy->slice, pending.request.demand)) {
+    policy.admitted_to = sorted_gpus(vacancy->slice.grants);
+  }
   policy.tired_of_draining = pending.preparing_since && !pending.awaits_enforcer &&
                              loop_.since(*pending.preparing_since) > kTimeToPreferBestFit;
   if (configured) {
@@ -151,15 +155,25 @@ Placement Admission::plan_for(Ticket ticket, std::span<const GpuState> gpu_state
 std::optional<Refusal> Admission::check_user_limit(const Pending& pending, const Plan& plan) {
   const uid_t uid = pending.owner.uid;
   if (pending.request.is_a_schedulers() || !limits_.are_known_for(uid)) return std::nullopt;
-  const Holdings wanted = holdings_for(plan);
+  const Holdings wanted = holdings_for(plan.grants, pending.request.demand.burst);
   if (auto error = limits_.check(uid, wanted)) return Refusal{*error, false};
   const auto earlier = held_back_.find(uid);
-  const Holdings total = slices_.holdings_of(uid) + wanted +
+  const Holdings total = slices_.holdings_of(uid, pending.request.name) + wanted +
                          (earlier != held_back_.end() ? earlier->second : Holdings{});
   auto error = limits_.check(uid, total);
   if (!error) return std::nullopt;
   if (!loop_.has_reached(pending.give_up_at)) held_back_.emplace(uid, wanted);
   return Refusal{*error, true};
+}
+
+// The vacancy stays in the way of the rest, unless the request has taken its place.
+Queue::Verdict Admission::try_with_its_vacancy(Ticket ticket, std::vector<GpuState>& gpu_states) {
+  const Vacancy* vacancy = vacancy_for(pending_.at(ticket));
+  if (vacancy == nullptr) return try_one(ticket, gpu_states);
+  std::vector<GpuState> vacated = vacated_by(vacancy->slice, gpu_states);
+  const Queue::Verdict verdict = try_one(ticket, vacated);
+  if (verdict == Queue::Verdict::kTryNext) gpu_states = std::move(vacated);
+  return verdict;
 }
 
 Queue::Verdict Admission::try_one(Ticket ticket, std::vector<GpuState>& gpu_states) {
@@ -276,10 +290,13 @@ Slice Admission::make_slice(const Pending& pending, const Plan& plan) const {
               .priority = request.demand.priority,
               .suspendable = request.demand.may_be_suspended(),
               .suspend_idle = request.demand.suspend_idle,
+              .keep = request.keep,
               .fingerprint = config_.fingerprint_in_force()};
+  if (!request.is_a_schedulers())
+    slice.run_time = limits_.of(slice.uid).value_or(UserLimits()).run_time;
   slice.is_a_containers = request.container.has_value();
   // A user could take a name that a scheduler is about to use, and must not fail its job that way.
-  for (int i = 2; request.is_a_schedulers() && is_taken(slice.name); ++i) {
+  for (int i = 2; request.is_a_schedulers() && is_taken(slice.name, std::nullopt); ++i) {
     slice.name = fmt::format("{}-{}", printable(request.name.substr(0, kMaxNameLength - 24)), i);
   }
   return slice;

@@ -29,6 +29,7 @@ class ExitWatch {
   bool has_ended() const {
     return handle_ ? Deadline(0ms).wait_for(handle_.get(), POLLIN) : !process_.alive();
   }
+  std::optional<int> exit_status() const { return process_.exit_status(handle_); }
 
  private:
   Process process_;

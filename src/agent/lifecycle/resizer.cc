@@ -6,12 +6,18 @@
 namespace gpuslice {
 namespace {
 
-Bytes growth_of(const RunningSlice& running, Bytes memory) {
-  Bytes growth = 0;
+// What its user would hold, of each thing that the change adds to.
+Holdings grown_holdings(const RunningSlice& running, const Change& change, Holdings held) {
+  const bool burst = running.slice().burst;
+  Holdings growth;
   for (std::size_t i = 0; i < running.occupancy.size(); ++i) {
-    growth += std::max<Bytes>(0, memory - running.memory_held(i));
+    growth.memory += std::max<Bytes>(0, change.memory.value_or(0) - running.memory_held(i));
+    if (!change.compute) continue;
+    growth.compute += std::max(0, counted_compute(*change.compute, burst) -
+                                      counted_compute(running.compute_held(), burst));
   }
-  return growth;
+  return {.memory = growth.memory > 0 ? held.memory + growth.memory : 0,
+          .compute = growth.compute > 0 ? held.compute + growth.compute : 0};
 }
 
 void check_job(const RunningSlice& running, const Change& change) {
@@ -109,9 +115,8 @@ std::optional<std::vector<std::string>> Resizer::try_one(const Pending& pending,
   const Change& change = pending.order.change;
   check_job(*running, change);
   const Growth outlook = grow(slice, change, gpu_states);
-  if (const Bytes growth = growth_of(*running, change.memory.value_or(0));
-      growth > 0 && !slice.is_a_schedulers()) {
-    const Holdings wanted{slices_.holdings_of(slice.uid).memory + growth};
+  if (const Holdings wanted = grown_holdings(*running, change, slices_.holdings_of(slice.uid));
+      (wanted.memory > 0 || wanted.compute > 0) && !slice.is_a_schedulers()) {
     if (const auto error = limits_.check(slice.uid, wanted)) throw Error(*error);
   }
   if (outlook == Growth::kReady) {

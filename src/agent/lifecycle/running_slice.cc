@@ -61,9 +61,19 @@ void RunningSlice::note_release() {
   failure_of([this] { save(); });
 }
 
-void RunningSlice::note_stopping(bool is_stopping) {
+void RunningSlice::note_stopping(bool is_stopping, const protocol::StopTerms& terms) {
   record_.stopping = is_stopping;
+  record_.stop_terms = terms;
   failure_of([this] { save(); });
+}
+
+void RunningSlice::store_meter() {
+  failure_of([this] { save(); });
+}
+
+std::optional<double> RunningSlice::seconds_left() const {
+  if (!slice().run_time) return std::nullopt;
+  return std::max(0.0, std::chrono::duration<double>(*slice().run_time).count() - meter().seconds);
 }
 
 void RunningSlice::use_ledger(Fd ledger) {
@@ -159,7 +169,12 @@ std::vector<Process> RunningSlice::known_processes() const {
 }
 
 void RunningSlice::try_to_close() {
-  if (exit_watch_ && !has_ended()) leader_ended_ = exit_watch_->has_ended();
+  if (exit_watch_ && !has_ended()) {
+    leader_ended_ = exit_watch_->has_ended();
+    if (leader_ended_ && slice().ends_with_its_command() && !meter().exit_status) {
+      failure_of([this] { meter().exit_status = exit_watch_->exit_status(); });
+    }
+  }
   // While a stop is under way, its record is what tells the next agent to finish it.
   if (!has_ended() || is_closed_ || !escapes.empty() || record_.stopping) return;
   is_closed_ = ledger_ ? ledger::close_if_unused(ledger_.get())

@@ -47,6 +47,9 @@ class RunningSlice {
 
   const Slice& slice() const { return record_.slice; }
   SliceState state() const;
+  bool holds_room() const {
+    return !record_.suspension || record_.suspension->state != SliceState::kSuspended;
+  }
   bool was_adopted() const { return origin_ == Origin::kAdopted; }
 
   // Puts the limits in force and stores the record, unless both are as they should be. Throws if it
@@ -57,7 +60,15 @@ class RunningSlice {
   // These take effect even if the disk is full. restore() stores them later.
   void note_incident(const std::string& incident);
   void note_release();
-  void note_stopping(bool is_stopping);
+  void note_stopping(bool is_stopping, const protocol::StopTerms& terms = {});
+  const protocol::StopTerms& stop_terms() const { return record_.stop_terms; }
+
+  // The accounts keep it, and say when it is worth storing.
+  protocol::Meter& meter() { return record_.meter; }
+  const protocol::Meter& meter() const { return record_.meter; }
+  void store_meter();
+  // Of its user's run time.
+  std::optional<double> seconds_left() const;
 
   // Empty if it could not be opened, or was gone when the slice was adopted.
   const Fd& ledger() const { return ledger_; }

@@ -22,6 +22,11 @@ std::string place_for(const Slice& slice, const StateDirectory& state) {
   return slice.is_a_containers ? state.containers_of(slice.uid) : state.slices(slice.any_user());
 }
 
+// One that has had its run time must queue like anybody else.
+bool leaves_a_vacancy(const RunningSlice& running) {
+  return running.slice().keep > 0ms && running.holds_room() && running.seconds_left() != 0.0;
+}
+
 }  // namespace
 
 void RunningSlices::adopt() {
@@ -47,6 +52,8 @@ void RunningSlices::adopt(protocol::SliceRecord record) {
   }
   newest_id_ = std::max(newest_id_, record.slice.id);
   RunningSlice& running = enter(std::move(record), RunningSlice::Origin::kAdopted);
+  vacancies_.close(running.slice().uid,
+                   running.slice().name);  // It died as it filled or opened it.
   // The last agent may have died between changing the record and the limits.
   const Failure failure = failure_of([&] { running.restore(); });
   log("{}: adopted{}", running.slice().name, failure ? ", but " + failure->cause() : "");
@@ -65,6 +72,8 @@ RunningSlice& RunningSlices::add(Slice slice) {
     all_.pop_back();
     throw;
   }
+  if (!running.slice().is_a_schedulers())
+    vacancies_.close(running.slice().uid, running.slice().name);
   return running;
 }
 
@@ -89,11 +98,13 @@ void RunningSlices::restore() {
     if (!first) first = std::move(failure);
   }
   if (first) throw Error(*first);
+  vacancies_.restore();
 }
 
 // A slice that cannot be looked at just now stays, and the next round looks again.
 void RunningSlices::close_ended() {
   for (RunningSlice& running : all_) failure_of([&] { running.try_to_close(); });
+  vacancies_.close_if([this](const Vacancy& one) { return context_.loop.has_reached(one.until); });
 }
 
 void RunningSlices::free_finished(const std::function<void(RunningSlice&)>& on_free) {
@@ -102,6 +113,7 @@ void RunningSlices::free_finished(const std::function<void(RunningSlice&)>& on_f
       failure_of([&] { running.watch_what_lingers(); });
       return false;
     }
+    if (leaves_a_vacancy(running)) vacancies_.open(running.slice());
     let_go(running);
     log_failure(failure_of([&] { on_free(running); }));
     for (Callback& callback : running.when_freed) context_.loop.post(std::move(callback));
@@ -121,7 +133,20 @@ RunningSlice* RunningSlices::find(SliceId id) {
   return first_where([&](const Slice& slice) { return slice.id == id; });
 }
 
-RunningSlice* RunningSlices::named(const std::string& name) { return oldest_under(by_name_, name); }
+RunningSlice* RunningSlices::named(const std::string& name, uid_t uid) {
+  for (RunningSlice* running : all_named(name)) {
+    if (running->slice().uid == uid) return running;
+  }
+  return nullptr;
+}
+
+std::vector<RunningSlice*> RunningSlices::all_named(const std::string& name) {
+  std::vector<RunningSlice*> found;
+  for (auto [entry, end] = by_name_.equal_range(name); entry != end; ++entry) {
+    found.push_back(entry->second);
+  }
+  return found;
+}
 
 // Anybody can choose a key, so those of leases are kept apart from the rest.
 RunningSlice* RunningSlices::keyed(const std::string& key, bool lease) {
@@ -134,14 +159,20 @@ RunningSlice* RunningSlices::led_by(const Process& process) {
   return oldest_under(by_leader_, process);
 }
 
-Holdings RunningSlices::holdings_of(uid_t uid) const {
+Holdings RunningSlices::holdings_of(uid_t uid, const std::string& successor) const {
   Holdings holdings;
+  for (const auto& [slice, until] : vacancies_) {
+    if (slice.uid != uid || slice.name == successor) continue;
+    holdings = holdings + holdings_for(slice.grants, slice.burst);
+  }
   for (const RunningSlice& running : all_) {
     if (running.slice().uid != uid || running.slice().is_a_schedulers())
       continue;  // A scheduler has its own limits.
     ++holdings.slices;
-    for (std::size_t i = 0; i < running.occupancy.size(); ++i)
+    for (std::size_t i = 0; i < running.occupancy.size(); ++i) {
       holdings.memory += running.memory_held(i);
+      holdings.compute += counted_compute(running.compute_held(), running.slice().burst);
+    }
   }
   return holdings;
 }

@@ -4,6 +4,7 @@
 #include <map>
 
 #include "agent/lifecycle/running_slice.h"
+#include "agent/lifecycle/vacancies.h"
 #include "policy/user_limits.h"
 
 namespace gpuslice {
@@ -25,13 +26,17 @@ class RunningSlices {
   void free_finished(const std::function<void(RunningSlice&)>& on_free);
 
   RunningSlice* find(SliceId id);
-  RunningSlice* named(const std::string& name);
+  // A name is one user's. Only those of schedulers' slices are unique on the machine.
+  RunningSlice* named(const std::string& name, uid_t uid);
+  std::vector<RunningSlice*> all_named(const std::string& name);
   RunningSlice* keyed(const std::string& key, bool lease);
   RunningSlice* led_by(const Process& process);
-  Holdings holdings_of(uid_t uid) const;
+  // With the user's vacancies, but for the one that a job named `successor` would fill.
+  Holdings holdings_of(uid_t uid, const std::string& successor = {}) const;
+  Vacancies& vacancies() { return vacancies_; }
   SliceId newest_id() const { return newest_id_; }
 
-  bool empty() const { return all_.empty(); }
+  bool empty() const { return all_.empty() && vacancies_.empty(); }
   std::size_t size() const { return all_.size(); }
   auto begin() { return all_.begin(); }
   auto end() { return all_.end(); }
@@ -49,6 +54,7 @@ class RunningSlices {
   std::multimap<std::string, RunningSlice*> by_name_;
   std::multimap<Process, RunningSlice*> by_leader_;
   SliceId newest_id_ = 0;
+  Vacancies vacancies_{context_.state.vacancies(), context_.loop};
 };
 
 }  // namespace gpuslice

@@ -44,15 +44,28 @@ bool stop_processes(const StopOrder& order) {
     order.whole_job ? gather_members(order.slice, members) : prune_members(order.slice, members);
     return members;
   };
-  // All of them first, since a launcher passes the signal on to its workers.
-  order.drain ? order.drain(gather, SIGTERM) : void(gather());
-  for (const Process& process : members) {
-    process.signal(SIGTERM);
-    process.signal(SIGCONT);
+  std::optional<Deadline> grace;  // from the first signal
+  const auto terminate = [&](const std::function<const std::set<Process>&()>& find,
+                             const std::set<Process>& found) {
+    order.drain ? order.drain(find, SIGTERM) : void(find());
+    for (const Process& process : found) {
+      process.signal(SIGTERM);
+      process.signal(SIGCONT);
+    }
+    if (!grace) grace.emplace(order.grace);
+  };
+  // The job is gathered first, since its workers are no longer its descendants once it has gone.
+  if (const auto& leader = order.slice.leader;
+      order.main_only && leader && gather().contains(*leader)) {
+    const std::set<Process> main{*leader};
+    terminate([&]() -> const std::set<Process>& { return main; }, main);
+    wait_for_all(main, *grace);
   }
+  // All of them first, since a launcher passes the signal on to its workers.
+  terminate(gather, members);
   // A handler may start processes of its own to clean up; they get what is left of the grace.
-  for (const Deadline grace(order.grace); !members.empty() && !grace.passed();) {
-    wait_for_all(members, grace);
+  while (!members.empty() && !grace->passed()) {
+    wait_for_all(members, *grace);
     gather();
   }
 

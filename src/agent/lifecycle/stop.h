@@ -11,6 +11,7 @@ struct StopOrder {
   bool whole_job = true;       // if not, only `known`
   Drain drain;
   Milliseconds grace{};
+  bool main_only = false;  // as in protocol::StopTerms
 };
 
 // SIGTERM, and SIGKILL for what is left after the grace. Returns whether any had to be killed.

@@ -1,7 +1,5 @@
 #include "agent/lifecycle/stopper.h"
 
-#include "agent/lifecycle/stop.h"
-
 namespace gpuslice {
 namespace {
 
@@ -20,15 +18,25 @@ Stopper::Stopper(Loop& loop, RunningSlices& slices, Enforcer& enforcer, const Co
                  Callback wake)
     : loop_(loop), slices_(slices), enforcer_(enforcer), config_(config), wake_(std::move(wake)) {}
 
-void Stopper::stop(RunningSlice& running, OnStopped done) {
+StopOrder Stopper::order_for(RunningSlice& running, const protocol::StopTerms& terms) {
+  const Milliseconds grace = terms.grace.value_or(config_.governing().stop_grace);
+  return {.slice = running.slice(),
+          .known = running.known_processes(),
+          .drain = enforcer_.drain_for(running.slice(), grace + kTimeToKill),
+          .grace = grace,
+          .main_only = terms.main_only};
+}
+
+void Stopper::stop(RunningSlice& running, OnStopped done, const protocol::StopTerms& terms) {
   const Slice& slice = running.slice();
-  if (!under_way_.contains(slice.id)) {
-    const Milliseconds grace = config_.governing().stop_grace;
-    const StopOrder order{.slice = slice,
-                          .known = running.known_processes(),
-                          .drain = enforcer_.drain_for(slice, grace + kTimeToKill),
-                          .grace = grace};
-    running.note_stopping(true);
+  if (under_way_.contains(slice.id) && terms.grace && terms != running.stop_terms()) {
+    // The first sees the processes go, and answers for both.
+    loop_.in_background([order = order_for(running, terms)] { stop_processes(order); },
+                        log_failure);
+    running.note_stopping(true, terms);
+  } else if (!under_way_.contains(slice.id)) {
+    const StopOrder order = order_for(running, terms);
+    running.note_stopping(true, terms);
     const auto notes = std::make_shared<std::vector<std::string>>();
     const auto work = [order, notes] {
       if (!stop_processes(order)) return;
@@ -50,11 +58,25 @@ void Stopper::stop(RunningSlice& running, OnStopped done) {
 void Stopper::maintain() {
   std::erase_if(escapes_handled_, [](const Process& process) { return !process.alive(); });
   for (RunningSlice& running : slices_) {
-    if (running.state() == SliceState::kStopping) stop(running);
+    if (running.state() == SliceState::kStopping) stop(running, {}, running.stop_terms());
+    if (running.seconds_left() == 0.0) enforce_run_time(running);
     for (const Escape& escape : running.escapes) {
       if (escape.confirmed && running.slice().enforced()) deal_with(running, escape);
     }
   }
+}
+
+// Once only, since a process that is not its owner's to signal would outlast every stop.
+void Stopper::enforce_run_time(RunningSlice& running) {
+  const std::string what = fmt::format("it was stopped at its user's limit on run time, {}",
+                                       format_duration(running.slice().run_time.value_or(0ms)));
+  if (running.slice().incident == what) return;
+  log("{}: {}", running.slice().name, what);
+  stop(running, [this, id = running.slice().id](const Failure& failure, const auto&) {
+    RunningSlice* spared = failure && failure->code() == Code::kSystem ? slices_.find(id) : nullptr;
+    if (spared != nullptr) spared->note_incident("");  // to be tried again
+  });
+  running.note_incident(what);
 }
 
 void Stopper::deal_with(RunningSlice& running, const Escape& escape) {

@@ -7,6 +7,7 @@
 
 #include "agent/configurator.h"
 #include "agent/lifecycle/running_slices.h"
+#include "agent/lifecycle/stop.h"
 
 namespace gpuslice {
 
@@ -18,9 +19,11 @@ class Stopper {
   Stopper(Loop& loop, RunningSlices& slices, Enforcer& enforcer, const Configurator& config,
           Callback wake);
 
-  // Ends all of the job's processes, or joins a stop that is doing so.
-  void stop(RunningSlice& running, OnStopped done = {});
-  // In each round: finishes the last agent's stops, and deals with escapes.
+  // Ends all of the job's processes, or joins a stop that is doing so. If that has a longer
+  // grace, this one's applies.
+  void stop(RunningSlice& running, OnStopped done = {}, const protocol::StopTerms& terms = {});
+  // In each round: finishes the last agent's stops, ends jobs whose time is up, and deals with
+  // escapes.
   void maintain();
   // For a slice that is being freed.
   void stop_what_it_left(const RunningSlice& running);
@@ -28,6 +31,8 @@ class Stopper {
   bool is_idle() const { return under_way_.empty(); }
 
  private:
+  StopOrder order_for(RunningSlice& running, const protocol::StopTerms& terms);
+  void enforce_run_time(RunningSlice& running);
   void deal_with(RunningSlice& running, const Escape& escape);
 
   Loop& loop_;

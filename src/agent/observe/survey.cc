@@ -1,5 +1,7 @@
 #include "agent/observe/survey.h"
 
+#include "policy/vacancy.h"
+
 namespace gpuslice {
 namespace {
 
@@ -24,12 +26,13 @@ std::optional<Bytes> claim(std::map<pid_t, nvidia::GpuProcess>& unclaimed, pid_t
 }  // namespace
 
 Survey::Survey(Loop& loop, Awaited& awaited, MonitoredGpus& gpus, RunningSlices& slices,
-               const Enforcer& enforcer, UserNames& names, Callback on_exit)
+               const Enforcer& enforcer, const Drains& drains, UserNames& names, Callback on_exit)
     : loop_(loop),
       awaited_(awaited),
       gpus_(gpus),
       slices_(slices),
       enforcer_(enforcer),
+      drains_(drains),
       names_(names),
       on_exit_(std::move(on_exit)) {}
 
@@ -267,6 +270,8 @@ std::vector<GpuState> Survey::gpu_states() const {
         gpu_state.tenants.push_back(running.as_tenant(*position));
       }
     }
+    for (const Vacancy& vacancy : slices_.vacancies()) occupy_with(vacancy.slice, gpu_state);
+    drains_.describe(gpu_state);
     enforcer_.describe(device, gpu_state);
     if (findings.foreign_mps && !gpu_state.mps && gpu_state.mps_problem.empty()) {
       gpu_state.mps_problem = "somebody else's MPS server is at work on it";

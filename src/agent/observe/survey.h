@@ -4,6 +4,7 @@
 #include <map>
 
 #include "agent/enforce/enforcer.h"
+#include "agent/observe/drains.h"
 #include "agent/observe/monitored_gpu.h"
 #include "agent/observe/unlisted.h"
 #include "policy/residue.h"
@@ -15,7 +16,7 @@ class Survey {
  public:
   // `on_exit` is called when a program outside gpuslice ends, and so may have made room.
   Survey(Loop& loop, Awaited& awaited, MonitoredGpus& gpus, RunningSlices& slices,
-         const Enforcer& enforcer, UserNames& names, Callback on_exit);
+         const Enforcer& enforcer, const Drains& drains, UserNames& names, Callback on_exit);
 
   // Reads every GPU and ledger, and updates each slice's occupancy and escapes. No slice may be
   // added or freed until `done`. After a failure, the figures are not to be acted on.
@@ -72,6 +73,7 @@ class Survey {
   MonitoredGpus& gpus_;
   RunningSlices& slices_;
   const Enforcer& enforcer_;
+  const Drains& drains_;
   UserNames& names_;
   Callback on_exit_;
   std::map<GpuUuid, Findings> findings_;

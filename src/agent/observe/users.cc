@@ -1,8 +1,9 @@
 #include "agent/observe/users.h"
 
+#include <grp.h>
 #include <pwd.h>
 
-#include <array>
+#include <vector>
 
 namespace gpuslice {
 namespace {
@@ -11,14 +12,45 @@ constexpr Milliseconds kLookUpTimeout = 250ms;
 // A directory service that is down may come back, and limits by name depend on it.
 constexpr Milliseconds kTimeToAskAgain = 30s;
 
+// Calls getpwuid_r or getgrgid_r. The entry points into `buffer`, which grows for a large group.
+template <typename Entry, typename Id>
+std::optional<Entry> directory_entry(int (*get)(Id, Entry*, char*, std::size_t, Entry**), Id id,
+                                     std::vector<char>& buffer) {
+  Entry entry{};
+  Entry* found = nullptr;
+  buffer.resize(16384);
+  int error = 0;
+  while ((error = get(id, &entry, buffer.data(), buffer.size(), &found)) == ERANGE) {
+    buffer.resize(2 * buffer.size());
+  }
+  if (is_shortage(error)) throw_errno("look up", "a user's name or groups", error);
+  return found != nullptr ? std::optional(entry) : std::nullopt;
+}
+
 // Empty if the user has none.
 std::string login_name(uid_t uid) {
-  passwd entry{};
-  passwd* found = nullptr;
-  std::array<char, 16384> buffer;
-  const int error = getpwuid_r(uid, &entry, buffer.data(), buffer.size(), &found);
-  if (is_shortage(error)) throw_errno("look up", "a user's name", error);
-  return found != nullptr ? found->pw_name : "";
+  std::vector<char> buffer;
+  const auto account = directory_entry(getpwuid_r, uid, buffer);
+  return account ? account->pw_name : "";
+}
+
+std::set<std::string> groups_with(uid_t uid, std::optional<gid_t> callers_group) {
+  std::vector<char> buffer;
+  std::vector<gid_t> ids;
+  if (const auto account = directory_entry(getpwuid_r, uid, buffer)) {
+    int count = 65536;  // Linux's NGROUPS_MAX
+    ids.resize(count);
+    getgrouplist(account->pw_name, account->pw_gid, ids.data(), &count);
+    ids.resize(std::min<std::size_t>(count, ids.size()));
+  } else if (callers_group) {
+    ids = {*callers_group};
+  }
+  std::set<std::string> groups;
+  for (const gid_t id : ids) {
+    groups.insert(std::to_string(id));
+    if (const auto entry = directory_entry(getgrgid_r, id, buffer)) groups.insert(entry->gr_name);
+  }
+  return groups;
 }
 
 }  // namespace
@@ -37,6 +69,21 @@ void UserNames::look_up(uid_t uid) {
                         arrive();
                       });
   user.ask_again = Moment::max();
+}
+
+const std::set<std::string>* UserNames::groups_of(uid_t uid) {
+  User& user = users_[uid];
+  if (loop_.has_reached(user.ask_again_for_groups)) {
+    const auto groups = std::make_shared<std::set<std::string>>();
+    loop_.in_background(
+        [uid, groups, gid = user.callers_group] { *groups = groups_with(uid, gid); },
+        [this, &user, groups](const Failure& failure) {
+          user.ask_again_for_groups = loop_.in(failure ? 1s : kTimeToAskAgain);
+          if (!failure && std::exchange(user.groups, *groups) != *groups) wake_();
+        });
+    user.ask_again_for_groups = Moment::max();
+  }
+  return user.groups ? &*user.groups : nullptr;
 }
 
 bool UserNames::has_answer_for(uid_t uid) const {

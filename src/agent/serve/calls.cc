@@ -3,6 +3,7 @@
 #include "agent/serve/report.h"
 #include "base/files.h"
 #include "base/text.h"
+#include "policy/selection.h"
 #include "protocol/json.h"
 
 namespace gpuslice {
@@ -13,6 +14,11 @@ using protocol::Acquire, protocol::AskConfiguration, protocol::Call, protocol::D
     protocol::Suspend;
 
 namespace {
+
+template <typename... Messages>
+bool is_any_of(const Call& call) {
+  return (std::holds_alternative<Messages>(call) || ...);
+}
 
 bool is_administrator(const Caller& caller) {
   return caller.peer().uid == 0 || caller.peer().uid == geteuid();
@@ -61,34 +67,61 @@ void Agent::dispatch(const CallerPtr& caller, const Call& call) {
     });
     if (failure) caller->fail(*failure);
   };
-  const auto* query = std::get_if<Query>(&call);
-  if (query == nullptr && !std::holds_alternative<Stop>(call) &&
-      !std::holds_alternative<AskConfiguration>(call)) {
+  if (!is_any_of<Query, Stop, protocol::SetDrained, protocol::AskUsage, AskConfiguration>(call)) {
     return answer(std::nullopt);
   }
+  const auto* query = std::get_if<Query>(&call);
+  if (query != nullptr && !is_administrator(*caller)) names_.look_up(caller->peer().uid);
   // All who ask at once share one survey, which can take seconds while the driver is busy.
   next_.wants_utilization = next_.wants_utilization || (query != nullptr && !query->name);
   next_.questions.emplace_back(answer);
   ask_for_round();
 }
 
+// The caller's own job comes first, and then anybody's. USER/NAME settles a doubt.
+Agent::OwnedName Agent::resolve(const Caller& caller, const std::string& text) {
+  const auto owners_of = [this](const std::string& name) {
+    std::set<uid_t> owners = admission_.users_asking_for(name);
+    for (const RunningSlice* running : slices_.all_named(name)) owners.insert(running->slice().uid);
+    for (const Vacancy& vacancy : slices_.vacancies()) {
+      if (vacancy.slice.name == name) owners.insert(vacancy.slice.uid);
+    }
+    return owners;
+  };
+  std::string name = printable(text);
+  std::set<uid_t> owners = owners_of(name);
+  if (const std::size_t slash = name.find('/'); owners.empty() && slash != std::string::npos) {
+    const std::string user = name.substr(0, slash);
+    owners = owners_of(name.substr(slash + 1));
+    std::erase_if(owners,
+                  [&](uid_t uid) { return user != names_.of(uid) && user != std::to_string(uid); });
+    if (!owners.empty()) name.erase(0, slash + 1);
+  }
+  if (owners.empty() || owners.contains(caller.peer().uid)) return {caller.peer().uid, name};
+  const uid_t first = *owners.begin();
+  require_owner(caller, {.name = name, .uid = first}, names_);
+  if (owners.size() == 1) return {first, name};
+  throw Error(Code::kInvalid, fmt::format("{} users have a job named '{}'", owners.size(), name),
+              fmt::format("say whose, as in '{}/{}'", names_.of(first), name));
+}
+
 RunningSlice& Agent::owned_slice(const Caller& caller, const std::string& name) {
-  RunningSlice* running = slices_.named(printable(name));
+  const OwnedName owned = resolve(caller, name);
+  RunningSlice* running = slices_.named(owned.name, owned.uid);
   if (running == nullptr) {
     throw Error(Code::kNotFound, fmt::format("no running slice is named '{}'", printable(name)),
                 "see 'gpuslice ls'");
   }
-  require_owner(caller, running->slice(), names_);
   return *running;
 }
 
-void Agent::reply_when_freed(const CallerPtr& caller, SliceId id, const Reply& freed,
+void Agent::reply_when_freed(const Answer& answer, SliceId id, const Reply& freed,
                              const Reply& kept) {
   constexpr Milliseconds kTimeout = 3s;
   RunningSlice* running = slices_.find(id);
-  if (running == nullptr) return caller->reply(freed);
-  const Watch timer = loop_.after(kTimeout, [caller, kept] { caller->reply(kept); });
-  running->when_freed.emplace_back([caller, freed, timer] { caller->reply(freed); });
+  if (running == nullptr) return answer(freed);
+  const Watch timer = loop_.after(kTimeout, [answer, kept] { answer(kept); });
+  running->when_freed.emplace_back([answer, freed, timer] { answer(freed); });
   wake();
 }
 
@@ -110,7 +143,7 @@ void Agent::serve(const CallerPtr& caller, const Release& call) {
   RunningSlice* running = slices_.keyed(call.key, true);
   if (running == nullptr) return caller->reply(Done{});
   running->note_release();
-  reply_when_freed(caller, running->slice().id, Done{},
+  reply_when_freed(std::bind_front(&Caller::reply, caller), running->slice().id, Done{},
                    Done{{fmt::format("{} is kept until its last process leaves the GPU",
                                      running->slice().name)}});
 }
@@ -122,35 +155,80 @@ void Agent::serve(const CallerPtr& caller, const Relabel& call) {
 }
 
 void Agent::serve(const CallerPtr& caller, const Stop& call) {
-  const auto only_of = is_administrator(*caller) ? std::nullopt : std::optional(caller->peer().uid);
-  if (admission_.withdraw(printable(call.name), only_of)) {
+  if (call.terms.grace > protocol::kLongestGrace) {
+    throw Error(Code::kInvalid, "--grace takes an hour at most", "give a shorter time");
+  }
+  const OwnedName owned = resolve(*caller, call.name);
+  const bool is_running = slices_.named(owned.name, owned.uid) != nullptr;
+  if (!call.all && !is_running && admission_.withdraw(owned.uid, owned.name)) {
     wake();
     return caller->reply(Done{});
   }
-  if (admission_.is_resuming() && slices_.named(printable(call.name)) == nullptr) {
+  if (admission_.is_resuming() && !is_running) {
     // It may name a queued job that is on its way back.
     after_resuming_.emplace_back([this, caller, call] { dispatch(caller, call); });
     return;
   }
-  RunningSlice& running = owned_slice(*caller, call.name);
-  log("{}: stopping, for {}", running.slice().name, names_.of(caller->peer().uid));
-  stopper_.stop(running, [this, caller, slice = running.slice()](
-                             const Failure& failure, const std::vector<std::string>& notes) {
-    failure ? caller->fail(*failure) : reply_to_stop(caller, slice, {notes});
-  });
+  if (call.all) return stop_all(caller, call.terms);
+  if (!is_running && slices_.vacancies().close(owned.uid, owned.name)) {
+    wake();
+    return caller->reply(Done{{fmt::format("the room that was kept for {} is free", owned.name)}});
+  }
+  stop(*caller, owned_slice(*caller, call.name), call.terms,
+       std::bind_front(&Caller::reply, caller));
 }
 
-void Agent::reply_to_stop(const CallerPtr& caller, const Slice& slice, Done done) {
+// The queue goes first, or its jobs would start in the room of those that are stopped.
+void Agent::stop_all(const CallerPtr& caller, const protocol::StopTerms& terms) {
+  const uid_t uid = caller->peer().uid;
+  admission_.withdraw(uid, std::nullopt);
+  slices_.vacancies().close_if([&](const Vacancy& vacancy) { return vacancy.slice.uid == uid; });
+  wake();
+
+  struct Progress {
+    std::set<SliceId> left;
+    Done done;
+    std::optional<protocol::Failure> failure;
+  };
+  const auto progress = std::make_shared<Progress>();
+  for (RunningSlice& running : slices_) {
+    if (running.slice().uid != uid || running.slice().is_a_schedulers()) continue;
+    progress->left.insert(running.slice().id);
+    stop(*caller, running, terms, [caller, progress, id = running.slice().id](const Reply& reply) {
+      if (progress->left.erase(id) == 0) return;
+      if (const auto* done = std::get_if<Done>(&reply)) {
+        std::ranges::copy(done->notes, std::back_inserter(progress->done.notes));
+      } else {
+        progress->failure = std::get<protocol::Failure>(reply);
+      }
+      if (!progress->left.empty()) return;
+      progress->failure ? caller->reply(*progress->failure) : caller->reply(progress->done);
+    });
+  }
+  if (progress->left.empty()) caller->reply(Done{});
+}
+
+void Agent::stop(const Caller& caller, RunningSlice& running, const protocol::StopTerms& terms,
+                 const Answer& answer) {
+  log("{}: stopping, for {}", running.slice().name, names_.of(caller.peer().uid));
+  const auto on_stopped = [this, answer, slice = running.slice()](
+                              const Failure& failure, const std::vector<std::string>& notes) {
+    failure ? answer(protocol::Failure::from(*failure)) : reply_to_stop(answer, slice, {notes});
+  };
+  stopper_.stop(running, on_stopped, terms);
+}
+
+void Agent::reply_to_stop(const Answer& answer, const Slice& slice, Done done) {
   if (!slice.ends_with_its_command()) {
     done.notes.emplace_back(
         "its processes have ended; the slice stays until its scheduler releases it");
-    return caller->reply(done);
+    return answer(done);
   }
   const protocol::Failure kept{
       Code::kDenied,
       fmt::format("{} has a process on the GPU that is not its owner's to signal", slice.name),
       "see 'gpuslice ls --json' for its PID"};
-  reply_when_freed(caller, slice.id, done, kept);
+  reply_when_freed(answer, slice.id, done, kept);
 }
 
 void Agent::serve(const CallerPtr& caller, const Resize& call) {
@@ -192,6 +270,10 @@ void Agent::serve(const CallerPtr& caller, const Query& call) {
     if (name && running.slice().name != name) continue;
     status.slices.push_back(report_slice(running, gpus_, names_, gpu_states));
   }
+  for (const Vacancy& vacancy : slices_.vacancies()) {
+    if (name && vacancy.slice.name != name) continue;
+    status.slices.push_back(report_vacancy(vacancy, gpus_, names_, loop_));
+  }
   for (const SliceStatus& slice : history_.slices()) {
     if (call.ended_too && (!name || slice.name == name)) status.slices.push_back(slice);
   }
@@ -199,8 +281,47 @@ void Agent::serve(const CallerPtr& caller, const Query& call) {
     status.gpus = report_gpus(gpus_, survey_, enforcers_, slices_);
     status.missing_gpus = gpus_.missing();
     admission_.report(status);
+    status.users = accounts_.since_start();
+  }
+  if (!is_administrator(*caller) && !config_.governing().show_arguments) {
+    hide_arguments(status, caller->peer().uid, names_);
   }
   caller->reply(std::move(status));
+}
+
+void Agent::serve(const CallerPtr& caller, const protocol::SetDrained& call) {
+  constexpr std::size_t kLongestReason = 256;
+  require_administrator(*caller, "take a GPU out of service, or put it back");
+  if (!call.reason && drains_.has({call.gpu})) {  // by its UUID, since it may have been taken out
+    drains_.set({call.gpu}, std::nullopt);
+    wake();
+    return caller->reply(Done{{call.gpu + " is no longer drained"}});
+  }
+  if (call.reason.value_or("").size() > kLongestReason) {
+    throw Error(Code::kInvalid, fmt::format("the reason is longer than {} bytes", kLongestReason));
+  }
+  const std::vector<GpuState> gpu_states = survey_.gpu_states();
+  const GpuState& gpu = *select_gpus({.gpus = {call.gpu}}, gpu_states).front();
+  if (!call.reason && gpu.is_excluded) {
+    throw Error(Code::kInvalid, fmt::format("the configuration leaves GPU {} out", gpu.index),
+                "remove it from excludeGpus");
+  }
+  const auto reason = call.reason ? std::optional(printable(*call.reason)) : std::nullopt;
+  drains_.set(gpu.gpu, reason);
+  const std::string news =
+      reason ? fmt::format("GPU {} ({}) is drained: {}", gpu.index, gpu.gpu.text, *reason)
+             : fmt::format("GPU {} is in service", gpu.index);
+  log_line(news);
+  wake();
+  caller->reply(Done{{news}});
+}
+
+void Agent::serve(const CallerPtr& caller, const protocol::AskUsage& call) {
+  accounts_.sum(
+      call, [caller] { return caller->is_connected(); },
+      [caller](const Failure& failure, const UsageReport& report) {
+        failure ? caller->fail(*failure) : caller->reply(report);
+      });
 }
 
 void Agent::serve(const CallerPtr& caller, const AskConfiguration&) {

@@ -1,5 +1,7 @@
 #include "agent/serve/report.h"
 
+#include <cmath>
+
 #include "policy/offer.h"
 #include "policy/time_shares.h"
 
@@ -21,27 +23,6 @@ std::optional<pid_t> listed_pid(const ledger::ProcessUsage& process, std::size_t
     if (found->memory > 0 || process.memory[position] == 0) return pid;
   }
   return std::nullopt;
-}
-
-// The pacer's figure, or else NVML's if it can tell the job's processes from the rest.
-std::optional<Percent> compute_used(const RunningSlice& running, std::size_t position,
-                                    const MonitoredGpus& gpus) {
-  if (const auto paced = running.occupancy[position].compute_used) return Percent{*paced};
-  const MonitoredGpu* gpu = gpus.find(running.slice().grants[position].gpu);
-  if (gpu == nullptr || running.slice().mode == Mode::kOverlap || running.attached().empty()) {
-    return std::nullopt;
-  }
-  const auto& by_process = gpu->sample().utilization_by_process;
-  if (!by_process) return std::nullopt;
-  int percent = 0;
-  for (const ledger::ProcessUsage& process : running.attached()) {
-    if ((process.context_mask >> position & 1) == 0) continue;
-    const std::optional<pid_t> pid = listed_pid(process, position, gpu->sample().memory);
-    if (!pid) return std::nullopt;
-    const auto found = by_process->find(*pid);
-    if (found != by_process->end()) percent += found->second;
-  }
-  return Percent{std::min(percent, 100) * (kWholeGpu / 100)};
 }
 
 auto has_context_on(std::size_t position) {
@@ -144,30 +125,71 @@ std::vector<std::string> warnings_about(const RunningSlice& running, const Monit
   return warnings;
 }
 
+double in_milliseconds(double seconds) { return std::round(seconds * 1e3) / 1e3; }
+
+void report_costs(const RunningSlice& running, std::size_t position, GrantStatus& gpu) {
+  if (const ledger::GpuUsage& usage = running.usage().gpus[position]; usage.needed_memory > 0) {
+    gpu.memory_refused = static_cast<Bytes>(usage.refused_memory);
+    gpu.memory_needed = static_cast<Bytes>(usage.needed_memory);
+  }
+  if (position >= running.meter().gpus.size()) return;
+  const protocol::Meter::Gpu& meter = running.meter().gpus[position];
+  gpu.gpu_seconds = in_milliseconds(meter.gpu_seconds);
+  gpu.used_gpu_seconds = in_milliseconds(meter.used_gpu_seconds);
+  if (meter.busy_seconds) gpu.busy_seconds = in_milliseconds(*meter.busy_seconds);
+}
+
 }  // namespace
+
+Timestamp started_at(const Slice& slice) {
+  return static_cast<double>(std::chrono::microseconds(slice.id) / 1ms) / 1e3;
+}
 
 Timestamp timestamp_now() {
   return static_cast<double>(std::chrono::system_clock::now().time_since_epoch() / 1ms) / 1e3;
 }
 
+std::optional<Percent> compute_used(const RunningSlice& running, std::size_t position,
+                                    const MonitoredGpus& gpus) {
+  if (const auto paced = running.occupancy[position].compute_used) return Percent{*paced};
+  const MonitoredGpu* gpu = gpus.find(running.slice().grants[position].gpu);
+  if (gpu == nullptr || running.slice().mode == Mode::kOverlap || running.attached().empty()) {
+    return std::nullopt;
+  }
+  const auto& by_process = gpu->sample().utilization_by_process;
+  if (!by_process) return std::nullopt;
+  int percent = 0;
+  for (const ledger::ProcessUsage& process : running.attached()) {
+    if ((process.context_mask >> position & 1) == 0) continue;
+    const std::optional<pid_t> pid = listed_pid(process, position, gpu->sample().memory);
+    if (!pid) return std::nullopt;
+    const auto found = by_process->find(*pid);
+    if (found != by_process->end()) percent += found->second;
+  }
+  return Percent{std::min(percent, 100) * (kWholeGpu / 100)};
+}
+
 SliceStatus report_slice(const RunningSlice& running, const MonitoredGpus& gpus,
                          const UserNames& names, std::span<const GpuState> gpu_states) {
   const Slice& slice = running.slice();
-  SliceStatus status{
-      .name = slice.name,
-      .user = names.of(slice.uid),
-      .state = running.state(),
-      .mode = slice.mode,
-      .mode_reason = slice.mode_reason,
-      .burst = slice.burst,
-      .processes = slice.processes,
-      .pids = pids_of(running),
-      .command = slice.command,
-      .started = static_cast<double>(std::chrono::microseconds(slice.id) / 1ms) / 1e3,
-      .lease = slice.lease ? std::optional(slice.key) : std::nullopt,
-      .fingerprint = unless_empty(slice.fingerprint),
-      .labels = slice.labels,
-      .warnings = warnings_about(running, gpus)};
+  SliceStatus status{.name = slice.name,
+                     .user = names.of(slice.uid),
+                     .state = running.state(),
+                     .mode = slice.mode,
+                     .mode_reason = slice.mode_reason,
+                     .burst = slice.burst,
+                     .processes = slice.processes,
+                     .pids = pids_of(running),
+                     .command = slice.command,
+                     .started = started_at(slice),
+                     .lease = slice.lease ? std::optional(slice.key) : std::nullopt,
+                     .fingerprint = unless_empty(slice.fingerprint),
+                     .labels = slice.labels,
+                     .warnings = warnings_about(running, gpus)};
+  status.id = slice.id;
+  status.uid = slice.uid;
+  status.exit_status = running.meter().exit_status;
+  if (const auto left = running.seconds_left()) status.seconds_left = in_milliseconds(*left);
   for (std::size_t i = 0; i < slice.grants.size(); ++i) {
     const Grant& grant = slice.grants[i];
     const SliceOccupancy& found = running.occupancy[i];
@@ -189,8 +211,51 @@ SliceStatus report_slice(const RunningSlice& running, const MonitoredGpus& gpus,
     }
     const std::uint64_t held_ms = running.usage().gpus[i].held_ns / 1'000'000;
     gpu.held_seconds = static_cast<double>(held_ms) / 1e3;
+    report_costs(running, i, gpu);
   }
   return status;
+}
+
+SliceStatus report_vacancy(const Vacancy& vacancy, const MonitoredGpus& gpus,
+                           const UserNames& names, const Loop& loop) {
+  const Slice& slice = vacancy.slice;
+  const std::chrono::duration<double> left = vacancy.until - loop.now();
+  SliceStatus status{.name = slice.name,
+                     .user = names.of(slice.uid),
+                     .state = SliceState::kKept,
+                     .mode = slice.mode,
+                     .mode_reason = slice.mode_reason,
+                     .burst = slice.burst,
+                     .processes = slice.processes,
+                     .command = slice.command,
+                     .started = started_at(slice),
+                     .priority = slice.priority,
+                     .id = slice.id,
+                     .uid = slice.uid,
+                     .seconds_left = in_milliseconds(std::max(0.0, left.count()))};
+  for (const Grant& grant : slice.grants) {
+    GrantStatus& gpu =
+        status.gpus.emplace_back(GrantStatus{grant.gpu, index_of(grant.gpu, gpus), grant.memory});
+    if (grant.compute != 0) gpu.compute_limit = Percent{grant.compute};
+  }
+  return status;
+}
+
+void hide_arguments(Status& status, uid_t reader, const UserNames& names) {
+  const auto is_readers = [number = std::to_string(reader),
+                           name = names.of(reader)](const std::optional<std::string>& user) {
+    return user == name || user == number;
+  };
+  for (SliceStatus& slice : status.slices) {
+    // A scheduler's command only says what it asked for.
+    if (!is_readers(slice.user) && !slice.lease) slice.command = without_arguments(slice.command);
+  }
+  for (GpuStatus& gpu : status.gpus) {
+    for (ProgramStatus& program : gpu.unmanaged) {
+      if (program.command && !is_readers(program.user))
+        program.command = without_arguments(*program.command);
+    }
+  }
 }
 
 std::vector<GpuStatus> report_gpus(const MonitoredGpus& gpus, const Survey& survey,
@@ -210,14 +275,20 @@ std::vector<GpuStatus> report_gpus(const MonitoredGpus& gpus, const Survey& surv
                                         .compute_granted = {gpu_state.sum(&Tenant::compute)},
                                         .healthy = gpu_state.fault.empty(),
                                         .problem = unless_empty(gpu_state.fault),
-                                        .unmanaged = survey.unmanaged(gpu_state.gpu)});
+                                        .unmanaged = survey.unmanaged(gpu_state.gpu),
+                                        .drained = gpu_state.drained});
     enforcer.report(gpu_state, status);
     for (const RunningSlice& running : slices) {
       if (const auto position = running.position_of(gpu_state.gpu)) {
         status.memory_granted += running.slice().grants[*position].memory;
       }
     }
-    if (status.healthy && !gpu_state.taken_whole()) {
+    for (const Vacancy& vacancy : slices.vacancies()) {
+      for (const Grant& grant : vacancy.slice.grants) {
+        if (grant.gpu == gpu_state.gpu) status.memory_granted += grant.memory;
+      }
+    }
+    if (status.healthy && !status.drained && !gpu_state.taken_whole()) {
       status.memory_free =
           std::max<Bytes>(0, status.memory_usable - gpu_state.sum(&Tenant::memory));
     }

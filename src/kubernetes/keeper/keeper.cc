@@ -65,9 +65,10 @@ bool has_running_jobs(const StateDirectory& state) {
 void remove_files(const Node& node) {
   const StateDirectory& state = node.state;
   for (const std::string& path :
-       {state.socket(), state.history(), state.queue(), state.slice_records(),
-        state.daemon_records(), state.daemons(), state.turns(), state.slices(true),
-        state.slices(false), state.user_containers(), node.bookings()}) {
+       {state.socket(), state.history(), state.queue(), state.vacancies(), state.job_logs(),
+        state.path() + StateDirectory::kAccountsFile, state.path() + StateDirectory::kDrainsFile,
+        state.slice_records(), state.daemon_records(), state.daemons(), state.turns(),
+        state.slices(true), state.slices(false), state.user_containers(), node.bookings()}) {
     remove_tree(path);
   }
   node.files().remove();

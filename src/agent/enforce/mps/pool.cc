@@ -324,8 +324,8 @@ void MpsPool::tend(Group& group, GpuStates gpu_states) {
   const GpuState& gpu_state = state_of(group.gpus.front(), gpu_states);
   if (group.state == State::kRunning) {
     if (is_needed(gpu_state)) group.needed_at = loop_.now();
-    const bool must_make_way =
-        winding_down_ || is_outdated(group) || (settings_.keep_up && group.gpus.size() > 1);
+    const bool must_make_way = winding_down_ || gpu_state.drained || is_outdated(group) ||
+                               (settings_.keep_up && group.gpus.size() > 1);
     const bool has_idled =
         !is_needed(gpu_state) && loop_.now() - group.needed_at >= settings_.idle_timeout;
     if (!gpu_state.has(Mode::kOverlap) && (must_make_way || has_idled)) return stop(group);

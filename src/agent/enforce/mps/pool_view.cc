@@ -52,7 +52,7 @@ bool MpsPool::is_needed(const GpuState& gpu_state) const {
   const bool locks_out_a_job =
       (settings_.exclusive || gpu_state.exclusive) && gpu_state.has(Mode::kIsolated);
   return gpu_state.has(Mode::kOverlap) ||
-         (settings_.keep_up && !gpu_state.taken_whole() && !locks_out_a_job);
+         (settings_.keep_up && !gpu_state.taken_whole() && !locks_out_a_job && !gpu_state.drained);
 }
 
 std::string MpsPool::why_unusable(const Device& device) const {

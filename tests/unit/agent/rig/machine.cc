@@ -17,7 +17,8 @@ Answer expect(const protocol::Reply& reply) {
 
 }  // namespace
 
-Machine::Machine(const MachineOptions& options) : gpus(options.gpus, loop) {
+Machine::Machine(const MachineOptions& options)
+    : gpus(options.gpus, loop), keeps_accounts_(options.keeps_accounts) {
   system_calls().heal();
   configure(options.settings);
   start_agent();
@@ -57,8 +58,11 @@ void Machine::configure(const std::string& settings) {
 }
 
 bool Machine::start_agent() {
-  const AgentOptions options{
-      .state = state, .config_file = config_file(), .for_all_users = true, .descriptors = 1024};
+  const AgentOptions options{.state = state,
+                             .config_file = config_file(),
+                             .for_all_users = true,
+                             .descriptors = 1024,
+                             .keeps_accounts = keeps_accounts_};
   const auto make_enforcers = [this](const Node& node) {
     agents_slices_ = &node.slices;
     Enforcers::List all;

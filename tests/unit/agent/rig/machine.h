@@ -20,6 +20,7 @@ namespace gpuslice::rig {
 struct MachineOptions {
   int gpus = 1;
   std::string settings;  // what goes under "gpuslice:" in the configuration
+  bool keeps_accounts = false;
 };
 
 enum class Ending { kCrash, kClean };
@@ -78,6 +79,7 @@ class Machine {
   void await(const std::function<bool()>& condition, const std::string& what);
   void discard_agent();
 
+  const bool keeps_accounts_;
   std::unique_ptr<Agent> agent_;
   RunningSlices* agents_slices_ = nullptr;
   bool is_listening_ = false;
