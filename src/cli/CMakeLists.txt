@@ -3,9 +3,13 @@ add_executable(gpuslice
   batch/file.cc
   batch/report.cc
   batch/task.cc
+  detach.cc
   doctor/command.cc
   doctor/machine.cc
   doctor/slurm.cc
+  drain_command.cc
+  job_log.cc
+  jupyter.cc
   ls_command.cc
   main.cc
   metrics_command.cc
@@ -22,7 +26,8 @@ add_executable(gpuslice
   suggestions.cc
   top/command.cc
   top/screen.cc
-  top/view.cc)
+  top/view.cc
+  usage_command.cc)
 target_link_libraries(gpuslice PRIVATE
   gpuslice_client gpuslice_config gpuslice_metrics gpuslice_nvidia gpuslice_policy gpuslice_ranks
   gpuslice_selftest gpuslice_slurm_conf gpuslice_ui static_runtime)

@@ -27,7 +27,9 @@ std::string gpu_table(const std::vector<GpuStatus>& gpus) {
   for (const GpuStatus& gpu : gpus) {
     rows.push_back({std::to_string(gpu.index), gpu.uuid.text.substr(0, kShortUuid), gpu.name,
                     format_size(gpu.memory_usable), format_size(gpu.memory_granted),
-                    gpu.healthy ? format_size(gpu.memory_free) : "unhealthy",
+                    !gpu.healthy  ? "unhealthy"
+                    : gpu.drained ? "drained"
+                                  : format_size(gpu.memory_free),
                     format_compute(gpu.compute_granted.compute), gpu.mps ? gpu.mps->state : "-"});
   }
   return format_table(std::move(rows));
@@ -47,7 +49,7 @@ std::string slice_table(const std::vector<SliceStatus>& slices, bool all) {
   std::vector<Row> rows{{"NAME", "USER", "GPU", "MEMORY", "COMPUTE", "MODE", "TIME"}};
   const bool shows_held = std::ranges::any_of(slices, &SliceStatus::has_been_held);
   if (shows_held) rows[0].emplace_back("HELD");
-  if (all) rows[0].insert(rows[0].end(), {"STATE", "PEAK", "REFUSED"});
+  if (all) rows[0].insert(rows[0].end(), {"STATE", "PEAK", "REFUSED", "EXIT"});
   rows[0].emplace_back("COMMAND");
   for (const SliceStatus& slice : slices) {
     for (const GrantStatus& grant : slice.gpus) {
@@ -59,11 +61,12 @@ std::string slice_table(const std::vector<SliceStatus>& slices, bool all) {
           fmt::format("{} / {}", slice.ended ? "-" : format_size(grant.memory_used),
                       format_size(grant.memory_limit)),
           compute_cell(slice, grant), once(std::string(name_of(slice.mode))),
-          once(age(slice.started, slice.ended))});
+          once(slice.state == SliceState::kKept ? "kept" : age(slice.started, slice.ended))});
       if (shows_held) row.push_back(grant.was_held() ? format_duration(grant.held()) : "-");
       if (all) {
         row.insert(row.end(), {once(std::string(name_of(slice.state))),
-                               format_size(grant.memory_peak), std::to_string(grant.refusals)});
+                               format_need(grant.memory_peak), std::to_string(grant.refusals),
+                               once(slice.exit_status ? std::to_string(*slice.exit_status) : "-")});
       }
       row.push_back(once(slice.command));
     }
@@ -94,6 +97,28 @@ std::string queue_table(const Status& status) {
          (unlisted > 0 ? fmt::format("and {} more\n", unlisted) : "");
 }
 
+std::vector<std::string> notes_on(const SliceStatus& slice) {
+  std::vector<std::string> notes;
+  notes.reserve(slice.warnings.size());
+  for (const std::string& warning : slice.warnings) notes.push_back("warning: " + warning);
+  if (slice.seconds_left) {
+    const std::string left =
+        format_duration(Milliseconds(static_cast<std::int64_t>(*slice.seconds_left * 1e3)));
+    notes.push_back(slice.state == SliceState::kKept
+                        ? fmt::format("has ended, and its room is kept for {} more", left)
+                        : fmt::format("has {} of its run time left", left));
+  }
+  const auto neediest = std::ranges::max_element(slice.gpus, {}, &GrantStatus::memory_needed);
+  if (slice.ended && slice.exit_status != 0 && neediest != slice.gpus.end() &&
+      neediest->memory_needed) {
+    notes.push_back(fmt::format(
+        "was refused {}, for which it needs at least --memory {}",
+        format_need(neediest->memory_refused.value_or(0)),
+        spell_need(std::max(neediest->memory_peak, neediest->memory_needed.value_or(0)))));
+  }
+  return notes;
+}
+
 // Problems, and the reason for each mode. Slices that have the same reason share a line.
 std::string notes(const Status& status) {
   std::string text;
@@ -102,9 +127,9 @@ std::string notes(const Status& status) {
   };
   std::map<std::string, std::vector<std::string>> names_by_reason;
   for (const SliceStatus& slice : status.slices) {
-    if (slice.ended) continue;
+    if (slice.ended || slice.state == SliceState::kKept) continue;
     names_by_reason[fmt::format("{} ({})", name_of(slice.mode), slice.mode_reason)].push_back(
-        slice.name);
+        status.unique_name(slice));
   }
   for (auto& [reason, names] : names_by_reason) {
     constexpr std::size_t kMostNames = 6;
@@ -118,6 +143,7 @@ std::string notes(const Status& status) {
     add(fmt::format("GPU {}", index), Status::kWhyMissing);
   for (const GpuStatus& gpu : status.gpus) {
     const std::string subject = fmt::format("GPU {}", gpu.index);
+    if (gpu.drained) add(subject, "drained: " + *gpu.drained);
     if (gpu.problem) {
       add(subject, "unhealthy: " + *gpu.problem);
     } else if (gpu.mps && gpu.mps->problem) {
@@ -125,7 +151,7 @@ std::string notes(const Status& status) {
     }
   }
   for (const SliceStatus& slice : status.slices) {
-    for (const std::string& warning : slice.warnings) add(slice.name, "warning: " + warning);
+    for (const std::string& note : notes_on(slice)) add(status.unique_name(slice), note);
   }
   return text;
 }

@@ -9,12 +9,15 @@ int main(int argc, char** argv) {
                        add_rank_commands(program);
                        add_ls_command(program);
                        add_top_command(program);
+                       add_logs_command(program);
+                       add_usage_command(program);
                        add_metrics_command(program);
                        add_set_command(program);
                        add_stop_command(program);
                        add_suspend_command(program);
                        add_resume_command(program);
                        add_ready_command(program);
+                       add_drain_commands(program);
                        add_mps_command(program);
                        add_selftest_command(program);
                        add_doctor_command(program);

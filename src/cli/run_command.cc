@@ -11,7 +11,9 @@
 #include "base/spawn.h"
 #include "base/text.h"
 #include "cli/commands.h"
+#include "cli/detach.h"
 #include "cli/exit_status.h"
+#include "cli/jupyter.h"
 #include "cli/slice_options.h"
 #include "client/client.h"
 #include "client/visibility.h"
@@ -29,6 +31,9 @@ constexpr int kCommandNotFound = 127;
 struct Run {
   Request request;
   std::vector<std::string> command;
+  bool detaches = false;
+  bool is_a_kernel = false;     // from the hidden --kernel, by which Jupyter starts one
+  const JobLog* log = nullptr;  // once it is detached
   Fd report;  // from the hidden --report=FD, by which the Python package starts a job
 
   // Writes the line "EVENT NUMBER TEXT" to the report, if there is one. The exec closes it, so its
@@ -37,6 +42,12 @@ struct Run {
     if (!report) return false;
     write_all(report.get(), fmt::format("{} {} {}\n", event, number, printable(text)), "--report");
     return true;
+  }
+  void tell_why_it_waits(const std::string& reason) const {
+    if (!tell("waiting", 0, reason)) remark("gpuslice: waiting: " + reason);
+  }
+  void tell_failure(const Error& error) const {
+    tell("failed", static_cast<int>(error.code()), error.what());
   }
 };
 
@@ -97,18 +108,68 @@ int run_in_slice(Run& run) {
   run.request.command = summarize_command(run.command);
   run.request.demand.visible_gpus = visible_gpus();
   if (run.report && run.request.wait) end_with_reader(run.report);
-  const Slice slice = Client().acquire(run.request, [&](const Delay& delay) {
-    if (!run.tell("waiting", 0, delay.reason)) remark("gpuslice: waiting: " + delay.reason);
-  });
+  const Slice slice = Client().acquire(
+      run.request, [&](const Delay& delay) { run.tell_why_it_waits(delay.reason); });
 
   for (const auto& [name, value] : process_entry(slice, Environment::current()).variables) {
     if ((value ? setenv(name.c_str(), value->c_str(), 1) : unsetenv(name.c_str())) != 0) {
       throw_errno("set", name);
     }
   }
+  if (run.log != nullptr) run.log->name(slice.name);
+  if (slice.run_time) {
+    remark(fmt::format("gpuslice: jobs of yours are stopped after {}",
+                       format_duration(*slice.run_time)));
+  }
   run.tell("granted", 0, slice.name);
   execvp(program.c_str(), exec_array(run.command).data());
   return report_exec_failure(run, errno);
+}
+
+// Passes on what the job reports, until its exec closes the pipe.
+int relay_report(const Run& run, const Fd& report) {
+  std::optional<std::string> name;
+  std::string line;
+  for (char next = 0; read(report.get(), &next, 1) == 1;) {
+    if (next != '\n') {
+      line += next;
+      continue;
+    }
+    const std::vector<std::string> fields = split(std::exchange(line, {}), ' ');
+    const int number = parse_integer<int>(fields.at(1)).value_or(0);
+    const std::string text = join({fields.begin() + 2, fields.end()}, " ");
+    if (fields[0] == "waiting") run.tell_why_it_waits(text);
+    if (fields[0] == "granted") name = text;
+    if (fields[0] == "errno") return report_exec_failure(run, number);
+    if (fields[0] == "failed") throw Error(static_cast<Code>(number), text);
+  }
+  if (!name) throw Error(Code::kSystem, "the job's process ended before its command could start");
+  if (!run.tell("granted", 0, *name)) remark(*name, STDOUT_FILENO);
+  return 0;
+}
+
+int run_detached(Run& run) {
+  const Fd report = detach(run.report, [&](Fd own_report, const JobLog& log) {
+    run.report = std::move(own_report);
+    run.log = &log;
+    try {
+      return run_in_slice(run);
+    } catch (const Error& error) {
+      run.tell_failure(error);
+      return kOwnFailure;
+    }
+  });
+  return relay_report(run, report);
+}
+
+int run_as_asked(Run& run) {
+  if (run.detaches) return run_detached(run);
+  try {
+    return run_in_slice(run);
+  } catch (const Error& error) {
+    if (run.is_a_kernel && !run.command.empty()) become_refused_kernel(run.command, error);
+    throw;
+  }
 }
 
 }  // namespace
@@ -121,20 +182,26 @@ void add_run_command(Parser& program) {
       "--name", "NAME", [run](const std::string& name) { run->request.name = name; },
       "What ls, set and stop call it");
   add_wait_option(command, run->request.wait, "Queue for room; --wait=TIME gives up after TIME");
+  command.flag("--detach", run->detaches,
+               "Return once it has started, and keep its output for logs");
+  command.option(
+      "--keep", "TIME",
+      [run](const std::string& text) { run->request.keep = parse_duration(text); },
+      "When it ends, hold its room so long for the same --name");
+  command.flag("--sweep", run->request.demand.in_a_sweep, "");
+  command.flag("--kernel", run->is_a_kernel, "");
   const auto report_to = [run, command](const std::string& text) mutable {
     const int fd = parse_integer<int>(text).value_or(-1);
     if (fcntl(fd, F_SETFD, FD_CLOEXEC) != 0) throw_errno("use descriptor", text);
     run->report = Fd(fd);
-    command.divert_failures([run](const Error& error) {
-      run->tell("failed", static_cast<int>(error.code()), error.what());
-    });
+    command.divert_failures([run](const Error& error) { run->tell_failure(error); });
   };
   command.flag_with_value("--report", report_to, "");
   command.trailing_command(run->command);
   command.footer(
       "The command follows the options: gpuslice run --share 1/4 -- python train.py\n"
       "With no size, it gets a whole GPU. The exit status is its own, or 125 if gpuslice fails.");
-  command.action([run] { return run_in_slice(*run); }, kOwnFailure);
+  command.action([run] { return run_as_asked(*run); }, kOwnFailure);
 }
 
 }  // namespace gpuslice::cli

@@ -1,10 +1,11 @@
 #include "cli/commands.h"
+#include "cli/jupyter.h"
 
 namespace gpuslice::cli {
 
 void add_setup_command(Parser& program) {
-  [[maybe_unused]] Parser setup =
-      program.subcommand("setup", "Make slices available in another program");
+  Parser setup = program.subcommand("setup", "Make slices available in another program");
+  add_setup_jupyter(setup);
 }
 
 }  // namespace gpuslice::cli

@@ -1,4 +1,5 @@
 // The commands that act on a running slice.
+#include <future>
 #include <memory>
 
 #include "cli/commands.h"
@@ -17,6 +18,29 @@ int print_notes(const std::vector<std::string>& notes) {
   return 0;
 }
 
+// Together, so that their graces do not add up. A name that is wrong does not spare the rest.
+int stop_each(const std::vector<std::string>& names, const protocol::StopTerms& terms) {
+  const Client agent;
+  const auto policy =
+      names.size() == 1 ? std::launch::deferred : std::launch::async | std::launch::deferred;
+  std::map<std::string, std::future<std::vector<std::string>>> stops;
+  for (const std::string& name : names) {
+    if (!stops.contains(name))
+      stops[name] = std::async(policy, [&] { return agent.stop(protocol::Stop{name, terms}); });
+  }
+  std::optional<Error> failure;
+  for (auto& [name, stop] : stops) {
+    try {
+      print_notes(stop.get());
+    } catch (const Error& error) {
+      if (failure) remark(fmt::format("gpuslice: {}", failure->what()));
+      failure = error;
+    }
+  }
+  if (failure) throw Error(*failure);
+  return 0;
+}
+
 }  // namespace
 
 void add_set_command(Parser& program) {
@@ -31,16 +55,33 @@ void add_set_command(Parser& program) {
       "--compute", "PCT",
       [change](const std::string& text) { change->compute = parse_compute(text); },
       "Percent of each GPU's compute");
+  add_coded_errors_option(command);
   command.action([change] { return print_notes(Client().resize(*change)); });
 }
 
 void add_stop_command(Parser& program) {
-  const auto name = std::make_shared<std::string>();
-  Parser command = program.subcommand("stop", "End a job without harming its neighbours");
-  command.argument("NAME", *name, kNameHelp);
+  const auto call = std::make_shared<protocol::Stop>();
+  const auto names = std::make_shared<std::vector<std::string>>();
+  Parser command = program.subcommand("stop", "End jobs without harming their neighbours");
+  command.arguments("NAME", *names, "The slices, as 'gpuslice ls' names them");
   command.suggest("NAME", slice_names);
-  command.footer("The job gets SIGTERM, and SIGKILL after a grace time (10s unless configured).");
-  command.action([name] { return print_notes(Client().stop(*name)); });
+  command.flag("--all", call->all, "All of your own, running or queued");
+  command.option(
+      "--grace", "TIME",
+      [call](const std::string& text) { call->terms.grace = parse_duration(text); },
+      "How long they may take to end (10s unless configured)");
+  command.flag("--main-only", call->terms.main_only,
+               "Leave a job's other processes alone until its command ends");
+  add_coded_errors_option(command);
+  command.footer("A job gets SIGTERM, and SIGKILL after the grace.");
+  command.check([call, names] {
+    if (call->all == names->empty()) return;
+    throw Error(Code::kInvalid, call->all ? "--all takes no NAME" : "NAME is required",
+                "give one or more names, or --all");
+  });
+  command.action([call, names] {
+    return call->all ? print_notes(Client().stop(*call)) : stop_each(*names, call->terms);
+  });
 }
 
 void add_suspend_command(Parser& program) {
@@ -51,6 +92,7 @@ void add_suspend_command(Parser& program) {
   command.footer(
       "The job must have been started with --suspendable or --suspend-idle.\n"
       "Its CUDA calls wait until 'gpuslice resume'.");
+  add_coded_errors_option(command);
   command.action([name] { return print_notes(Client().suspend(*name)); });
 }
 
@@ -60,6 +102,7 @@ void add_resume_command(Parser& program) {
   command.argument("NAME", call->name, kNameHelp);
   command.suggest("NAME", slice_names);
   add_wait_option(command, call->wait, "Queue for room; --wait=TIME gives up after TIME");
+  add_coded_errors_option(command);
   command.action([call] {
     return print_notes(Client().resume(
         *call, [](const Delay& delay) { remark("gpuslice: waiting: " + delay.reason); }));

@@ -3,18 +3,10 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "cli/suggestions.h"
+#include "ui/remark.h"
 
 namespace gpuslice::cli {
 namespace {
-
-int parse_count(const std::string& text) {
-  const auto count = parse_integer<int>(text);
-  if (!count || *count < 1) {
-    throw Error(Code::kInvalid, fmt::format("'{}' is not a count", text),
-                "give a whole number from 1");
-  }
-  return *count;
-}
 
 std::optional<Mode> parse_mode(const std::string& text) {
   const auto mode = mode_named(text);
@@ -31,6 +23,11 @@ Priority parse_priority(const std::string& text) {
               "use low, normal or high");
 }
 
+Packing parse_placement(const std::string& text) {
+  if (text == "pack" || text == "spread") return text == "pack" ? Packing::kPack : Packing::kSpread;
+  throw Error(Code::kInvalid, fmt::format("'{}' is not a placement", text), "use pack or spread");
+}
+
 std::vector<std::string> parse_gpu_list(const std::string& text) {
   std::vector<std::string> ids = split(text, ',');
   for (std::string& id : ids) id = trim(id);
@@ -38,6 +35,15 @@ std::vector<std::string> parse_gpu_list(const std::string& text) {
 }
 
 }  // namespace
+
+int parse_count(const std::string& text) {
+  const auto count = parse_integer<int>(text);
+  if (!count || *count < 1) {
+    throw Error(Code::kInvalid, fmt::format("'{}' is not a count", text),
+                "give a whole number from 1");
+  }
+  return *count;
+}
 
 void add_demand_options(Parser& command, Demand& demand) {
   const auto add = [&](const char* name, const char* value_name, auto& field, auto parse,
@@ -63,9 +69,21 @@ void add_demand_options(Parser& command, Demand& demand) {
                "May be suspended, on request or for a higher priority");
   add("--suspend-idle", "TIME", demand.suspend_idle, parse_duration,
       "Give up its room when idle so long, and wake on demand");
+  add("--placement", "HOW", demand.placement, parse_placement,
+      "pack (the fullest GPU) or spread (the least busy)");
+  command.suggest("--placement", [] { return words("pack spread"); });
   command.suggest("--priority", [] { return words("low normal high"); });
   command.suggest("--gpu", gpu_ids);
   command.suggest("--mode", [] { return words("auto overlap isolated"); });
+}
+
+void add_coded_errors_option(Parser& command) {
+  const auto divert = [command](const std::string&) mutable {
+    command.divert_failures([](const Error& error) {
+      remark(fmt::format("failed {} {}", static_cast<int>(error.code()), error.what()));
+    });
+  };
+  command.flag_with_value("--coded-errors", divert, "");
 }
 
 void add_wait_option(Parser& command, std::optional<Milliseconds>& wait, const std::string& help) {

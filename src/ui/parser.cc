@@ -43,6 +43,11 @@ Take naming(const std::string& option, const Take& take) {
   };
 }
 
+std::string path_of(const CLI::App* app) {
+  return app->get_parent() == nullptr ? app->get_name()
+                                      : path_of(app->get_parent()) + " " + app->get_name();
+}
+
 // The subcommand that the leading words name. Moves `next` past them.
 Node& find_subcommand(Node& node, const std::vector<std::string>& words, std::size_t& next) {
   for (Node& child : node.children) {
@@ -51,6 +56,36 @@ Node& find_subcommand(Node& node, const std::vector<std::string>& words, std::si
     }
   }
   return node;
+}
+
+[[noreturn]] void reject_word(const Node& node, const char* kind, const std::string& word,
+                              const std::vector<std::string>& known) {
+  const std::optional<std::string> meant = likely_meant(word, known);
+  throw Error(Code::kInvalid, fmt::format("unknown {} '{}'", kind, word),
+              meant ? fmt::format("did you mean {}?", *meant)
+                    : fmt::format("see '{} --help'", path_of(node.app)));
+}
+
+void require_known_command(const Node& node, const std::string& word) {
+  if (node.children.empty() || word.starts_with('-')) return;
+  std::vector<std::string> known;
+  for (const Node& child : node.children) {
+    if (!child.app->get_group().empty()) known.push_back(child.app->get_name());
+  }
+  reject_word(node, "command", word, known);
+}
+
+// CLI11 would say that something else is missing, or that the word was "not expected".
+void require_known_option(const Node& node, const std::string& name) {
+  const bool is_option =
+      name.starts_with('-') && name.find_first_not_of("-.0123456789") != std::string::npos;
+  if (!is_option || node.app->get_option_no_throw(name) != nullptr) return;
+  std::vector<std::string> known;
+  for (const CLI::Option* option : node.app->get_options()) {
+    if (option->nonpositional() && !option->get_group().empty())
+      known.push_back(option->get_name());
+  }
+  reject_word(node, "option", name, name.size() > 2 ? known : std::vector<std::string>());
 }
 
 // Removes, and deals with, the words that CLI11 must not see. It would split a command's "[a,b]".
@@ -66,6 +101,7 @@ void take_special_words(const Node& node, std::vector<std::string>& words, std::
     if (ends_options) return;
     const std::size_t equals = word->find('=');
     const std::string name = word->substr(0, equals);
+    require_known_option(node, name);
     if (const auto flag = node.flags_with_values.find(name); flag != node.flags_with_values.end()) {
       flag->second(equals == std::string::npos ? "" : word->substr(equals + 1));
       words.erase(word);
@@ -114,11 +150,6 @@ std::optional<std::string> describe_self(const Node& root, const std::vector<std
   if (words.size() == 1 && words[0] == "--manual") return manual_sections(outline_of(root));
   if (words.empty() || words[0] != "--complete") return std::nullopt;
   return completions(outline_of(root), {words.begin() + 1, words.end()});
-}
-
-std::string path_of(const CLI::App* app) {
-  return app->get_parent() == nullptr ? app->get_name()
-                                      : path_of(app->get_parent()) + " " + app->get_name();
 }
 
 // Otherwise a socket could get the number of a closed stream, and our messages with it. Like no
@@ -175,9 +206,21 @@ void Parser::suggest(const std::string& name, std::function<std::vector<std::str
   node_->suggestions[name] = std::move(values);
 }
 
+std::vector<std::string> Parser::given_options() const {
+  std::vector<std::string> given;
+  for (const CLI::Option* option : node_->app->get_options()) {
+    if (option->count() == 0 || !option->nonpositional()) continue;
+    const bool has_value = option->get_items_expected_min() > 0;
+    given.push_back(option->get_name() + (has_value ? "=" + option->results().back() : ""));
+  }
+  return given;
+}
+
 void Parser::trailing_command(std::vector<std::string>& command) {
   node_->trailing_command = &command;
 }
+
+void Parser::check(std::function<void()> judge) { node_->app->callback(std::move(judge)); }
 
 void Parser::action(std::function<int()> run, int failure_status) {
   node_->action = std::move(run);
@@ -213,6 +256,7 @@ int run_program(const std::string& name, const std::string& summary, int argc, c
     return failure_status;
   };
   try {
+    if (next < words.size()) require_known_command(chosen, words[next]);
     take_special_words(chosen, words, next);
     std::reverse(words.begin(), words.end());
     app.parse(words);

@@ -38,6 +38,11 @@ class Parser {
   // Everything after "--", or from the first word that is not an option, untouched.
   void trailing_command(std::vector<std::string>& command);
 
+  // For an action: each as "--flag" or "--option=VALUE". Those of flag_with_value are left out.
+  std::vector<std::string> given_options() const;
+
+  // Judges the arguments together. An Error that it throws counts as a bad argument.
+  void check(std::function<void()> judge);
   // What to do if this is the command given; returns the exit status. A command with subcommands
   // needs none. An Error that escapes is printed, and the status is then `failure_status`.
   // Bad arguments give 2, unless that is more.

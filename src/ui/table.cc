@@ -30,4 +30,19 @@ std::string format_table(std::vector<Row> rows) {
   return table;
 }
 
+// Where the decimal mark is a comma, a spreadsheet also starts a cell at each semicolon.
+std::string csv_text(std::string_view text) {
+  constexpr std::string_view kStarts[] = {"=", "+", "-", "@", "＝", "＋", "－", "＠"};
+  std::vector<std::string> cells = split(printable(text), ';');
+  for (std::string& cell : cells) {
+    const std::string_view rest =
+        std::string_view(cell).substr(std::min(cell.size(), cell.find_first_not_of(" \"")));
+    if (std::ranges::any_of(kStarts,
+                            [&](std::string_view start) { return rest.starts_with(start); })) {
+      cell.insert(0, "'");
+    }
+  }
+  return '"' + join(split(join(cells, ";"), '"'), "\"\"") + '"';
+}
+
 }  // namespace gpuslice::cli

@@ -127,6 +127,7 @@ class Picture {
                                        ? fmt::format("{} free of {}", format_size(gpu.memory_free),
                                                      format_size(gpu.memory_usable))
                                        : "unhealthy"};
+    if (gpu.healthy && gpu.drained) facts = {"drained"};
     facts.push_back(format_compute(gpu.compute_granted.compute) + " of compute granted");
     if (gpu.healthy && gpu.time_busy) {
       facts.push_back(fmt::format("busy {}", whole_percent(gpu.time_busy)));
@@ -156,7 +157,8 @@ class Picture {
     sizes.reserve(parts.size() + 2);
     for (const Part& part : parts) sizes.push_back(std::max<Bytes>(part.grant->memory_limit, 1));
     sizes.push_back(std::max<Bytes>(gpu.memory_unmanaged, 0));
-    sizes.push_back(std::max<Bytes>(gpu.memory_free, 0));
+    const Bytes ungranted = gpu.drained ? gpu.memory_usable - gpu.memory_granted : gpu.memory_free;
+    sizes.push_back(std::max<Bytes>(ungranted, 0));
     const std::vector<std::size_t> cells = apportion(
         sizes, terminal_.columns == Terminal::kUnbounded ? kWidthInAPipe : terminal_.columns);
 
@@ -166,7 +168,8 @@ class Picture {
                      double(parts[i].grant->memory_used) / double(sizes[i]));
     }
     bar += segment(kUnmanagedKey, kAlarm, cells[parts.size()], 1);
-    lines_.push_back(bar + terminal_.styled(repeat(free(), cells.back()), kDim));
+    lines_.push_back(bar +
+                     terminal_.styled(repeat(gpu.drained ? "x" : free(), cells.back()), kDim));
   }
 
   static std::string compute_granted(const SliceStatus& slice, const GrantStatus& grant) {
@@ -233,11 +236,13 @@ class Picture {
     }
     for (const GpuStatus& gpu : status_.gpus) {
       const std::string subject = fmt::format("GPU {}", gpu.index);
+      if (gpu.drained) problem(subject, "drained: " + *gpu.drained);
       if (gpu.problem) problem(subject, *gpu.problem);
       if (gpu.mps && gpu.mps->problem) problem(subject, *gpu.mps->problem);
     }
     for (const SliceStatus& slice : status_.slices) {
-      for (const std::string& warning : slice.warnings) problem(slice.name, warning);
+      for (const std::string& warning : slice.warnings)
+        problem(status_.unique_name(slice), warning);
     }
   }
 

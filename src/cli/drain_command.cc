@@ -1,0 +1,86 @@
+// Taking a GPU out of service, and putting it back.
+#include <memory>
+
+#include "base/text.h"
+#include "cli/commands.h"
+#include "cli/slice_options.h"
+#include "cli/suggestions.h"
+#include "client/client.h"
+#include "policy/selection.h"
+#include "ui/remark.h"
+
+namespace gpuslice::cli {
+namespace {
+
+struct DrainOptions {
+  std::string gpu;
+  std::optional<std::string> reason;
+  std::optional<Milliseconds> wait;
+};
+
+// Kept room does not count, since nothing more can start in it.
+std::vector<std::string> jobs_on(const std::string& id, const Status& status) {
+  std::vector<GpuState> gpus;
+  gpus.reserve(status.gpus.size());
+  for (const GpuStatus& gpu : status.gpus) gpus.push_back({gpu.uuid, gpu.index});
+  const GpuUuid& uuid = select_gpus({.gpus = {id}}, gpus).front()->gpu;
+  std::vector<std::string> names;
+  for (const SliceStatus& slice : status.slices) {
+    if (slice.state != SliceState::kKept &&
+        std::ranges::count(slice.gpus, uuid, &GrantStatus::uuid) > 0) {
+      names.push_back(status.unique_name(slice));
+    }
+  }
+  return names;
+}
+
+int drain_gpu(const DrainOptions& options) {
+  const Client agent;
+  const std::string reason(trim(options.reason.value_or("")));
+  for (const std::string& note :
+       agent.set_drained({options.gpu, reason.empty() ? "no reason given" : reason})) {
+    remark(note, STDOUT_FILENO);
+  }
+  std::vector<std::string> jobs = jobs_on(options.gpu, agent.status());
+  if (jobs.empty()) return 0;
+  remark(fmt::format("{}: {}", options.wait ? "waiting for" : "still on it", join(jobs, ", ")),
+         STDOUT_FILENO);
+  if (!options.wait) return 0;
+
+  const Deadline deadline(*options.wait);
+  const auto is_empty = [&] {
+    jobs = jobs_on(options.gpu, when_available(deadline, [&] { return agent.status(); }));
+    return jobs.empty();
+  };
+  if (deadline.ask_until(is_empty, 1s)) return 0;
+  throw Error(Code::kTimeout,
+              fmt::format("after {} the GPU still has {}", format_duration(*options.wait),
+                          join(jobs, ", ")),
+              "it stays drained; wait longer, or use 'gpuslice stop'");
+}
+
+}  // namespace
+
+void add_drain_commands(Parser& program) {
+  constexpr const char* kGpuHelp = "Its index, UUID or a UUID's prefix";
+  const auto options = std::make_shared<DrainOptions>();
+  Parser drain = program.subcommand("drain", "Take a GPU out of service, and let its jobs finish");
+  drain.argument("GPU", options->gpu, kGpuHelp);
+  drain.suggest("GPU", gpu_ids);
+  drain.option("--reason", "TEXT", options->reason, "What ls, and each refusal, say of it");
+  add_wait_option(drain, options->wait, "Wait for its jobs; --wait=TIME gives up after TIME");
+  add_coded_errors_option(drain);
+  drain.action([options] { return drain_gpu(*options); });
+
+  Parser undrain = program.subcommand("undrain", "Put a GPU back in service");
+  undrain.argument("GPU", options->gpu, kGpuHelp);
+  undrain.suggest("GPU", gpu_ids);
+  add_coded_errors_option(undrain);
+  undrain.action([options] {
+    for (const std::string& note : Client().set_drained({options->gpu}))
+      remark(note, STDOUT_FILENO);
+    return 0;
+  });
+}
+
+}  // namespace gpuslice::cli
