@@ -33,8 +33,8 @@ function(add_driver_library target file exports)
 endfunction()
 
 add_library(sim_cuda_objects OBJECT
-  cuda/array.cc cuda/capture.cc cuda/contents.cc cuda/context.cc cuda/device.cc cuda/engine.cc
-  cuda/event.cc cuda/executable_graph.cc cuda/function.cc cuda/graph.cc cuda/heap.cc
+  cuda/array.cc cuda/capture.cc cuda/checkpoint.cc cuda/contents.cc cuda/context.cc cuda/device.cc
+  cuda/engine.cc cuda/event.cc cuda/executable_graph.cc cuda/function.cc cuda/graph.cc cuda/heap.cc
   cuda/host_memory.cc cuda/kernel.cc cuda/lookup.cc cuda/memory.cc cuda/module.cc cuda/pointer.cc
   cuda/pool.cc cuda/process.cc cuda/stream.cc cuda/transfer.cc
   cuda/virtual_memory.cc)

@@ -14,6 +14,12 @@ constexpr Nanos kTimedRecord = 2500;
 constexpr Nanos kUntimedRecord = 250;
 constexpr Nanos kQuery = 1000;
 constexpr Nanos kElapsedTime = 1000;
+
+struct Move {
+  Nanos fixed, per_gib;
+};
+constexpr Move kCheckpoint{130 * kMillisecond, 340 * kMillisecond};
+constexpr Move kRestore{150 * kMillisecond, 190 * kMillisecond};
 }  // namespace cost
 
 inline bool costs_are_real(const Machine& machine) { return machine.get(Knob::call_costs) != 0; }

@@ -50,6 +50,7 @@ ENTRY(cuEventCreate, 2000, (Handle * out, unsigned flags)) {
 ENTRY(cuIpcGetEventHandle, 4010, (SharedPointer * out, Handle event)) {
   return report(out, [&] {
     require(find_event(event).shareable && !find_event(event).timed, kInvalidHandle);
+    process().account.has_exported = true;
     return SharedPointer{kSharedEventMagic, process().id()};
   });
 }

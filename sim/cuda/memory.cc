@@ -145,12 +145,14 @@ void free_allocations(const Context& context) {
 }
 
 SharedPointer export_pointer(const Allocation& allocation) {
+  process().account.has_exported = true;
   if (!allocation.gpu) fail(kInvalidValue);
   return {kSharedPointerMagic, process().id(), static_cast<uint64_t>(*allocation.gpu),
           allocation.size};
 }
 
 Address import_pointer(const SharedPointer& shared, Allocation::Kind kind, Context* context) {
+  process().account.has_imported = true;
   require(shared.magic == kSharedPointerMagic);
   require(Machine::settle() && process().machine.alive(shared.account), kInvalidHandle);
   return add_uncharged(kind, static_cast<int>(shared.gpu), shared.size, context);

@@ -78,6 +78,22 @@ inline Process& process() { return *the_process.load(std::memory_order_relaxed);
 
 inline thread_local bool in_host_function = false;
 
+// Waits while the process is locked for a checkpoint, and then keeps a lock from being taken.
+class CallInProgress {
+ public:
+  explicit CallInProgress(Account& account) : account_(account) {
+    ++account_.calls;
+    if (account_.checkpoint != CheckpointState::kRunning) wait_while_locked();
+  }
+  CallInProgress(const CallInProgress&) = delete;
+  ~CallInProgress() { --account_.calls; }
+
+ private:
+  void wait_while_locked();
+
+  Account& account_;
+};
+
 // Runs the body of a driver call, which returns nothing or a Result.
 template <typename Body>
 Result call(Body body) {
@@ -85,6 +101,7 @@ Result call(Body body) {
   if (self == nullptr) return kNotInitialized;
   if (self->account.id != self->id()) return kDeinitialized;  // Our descriptor has been closed.
   if (in_host_function) return kNotPermitted;
+  const CallInProgress in_progress(self->account);
   const std::lock_guard lock(self->mutex);
   try {
     if constexpr (std::is_void_v<decltype(body())>) {

@@ -112,12 +112,14 @@ void feed(const std::shared_ptr<Stream>& stream) {
   } catch (const Failure&) {
     stream->backlog.clear();  // The error is sticky, so whoever waits will meet it too.
   }
+  --process().account.backlogs;
 }
 
 void enqueue(Stream& stream, const Work& work) {
   if (stream.backlog.empty() && !would_block(stream, work)) return perform_any(stream, work);
   stream.backlog.push_back(work);
   if (stream.backlog.size() > 1) return;
+  ++process().account.backlogs;
   sigset_t all, original;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &original);

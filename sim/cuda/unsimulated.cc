@@ -23,10 +23,8 @@ Result refuse(const char* symbol, std::atomic_flag& said) {
 
 // clang-format off
 X(cuArrayGetDescriptor, 2000) X(cuArrayGetDescriptor_v2, 3020) X(cuArrayGetPlane, 11020)
-X(cuArrayGetSparseProperties, 11010) X(cuCheckpointProcessCheckpoint, 12080)
-X(cuCheckpointProcessGetRestoreThreadId, 12080) X(cuCheckpointProcessGetState, 12080)
-X(cuCheckpointProcessLock, 12080) X(cuCheckpointProcessRestore, 12080)
-X(cuCheckpointProcessUnlock, 12080) X(cuCoredumpDeregisterCompleteCallback, 13020)
+X(cuArrayGetSparseProperties, 11010) X(cuCheckpointProcessGetRestoreThreadId, 12080)
+X(cuCoredumpDeregisterCompleteCallback, 13020)
 X(cuCoredumpDeregisterStartCallback, 13020) X(cuCoredumpGetAttribute, 12010)
 X(cuCoredumpGetAttributeGlobal, 12010) X(cuCoredumpRegisterCompleteCallback, 13020)
 X(cuCoredumpRegisterStartCallback, 13020) X(cuCoredumpSetAttribute, 12010)

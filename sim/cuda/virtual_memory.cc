@@ -172,6 +172,7 @@ ENTRY(cuMemExportToShareableHandle, 10020,
   return report(out, [&] {
     auto& memory = find<Physical>(handle, kInvalidValue);
     require(type == kPosixDescriptor && (memory.properties.handle_types & type) != 0);
+    process().account.has_exported = true;
     if (memory.shared.id == 0) move_to_own_account(memory);
     return fcntl(memory.shared.connection.get(), F_DUPFD_CLOEXEC, 3);
   });
@@ -193,6 +194,7 @@ ENTRY(cuMemImportFromShareableHandle, 10020, (Handle * out, intptr_t shareable, 
         const auto memory = std::make_shared<Physical>(properties, size);
         memory->shared = {Fd(fcntl(descriptor, F_DUPFD_CLOEXEC, 3)), account.id};
         memory->imported = true;
+        process().account.has_imported = true;
         return publish(memory, nullptr);
       }
     }

@@ -19,6 +19,10 @@ Json describe_process(Machine& machine, const Account& account, std::span<Schedu
   Json process = {{"pid", account.pid},
                   {"state", account.life == Life::kAlive ? "running" : "exiting"},
                   {"kind", account.role == Role::kMpsServer ? "mps_server" : kind}};
+  if (const auto state = account.checkpoint.load(); state != CheckpointState::kRunning) {
+    constexpr std::array kNames{"running", "locked", "checkpointed", "failed"};
+    process["checkpoint"] = kNames.at(static_cast<size_t>(state));
+  }
   if (account.parent != 0 && machine.alive(account.parent)) {
     process["server_pid"] = machine.account(account.parent).pid;
   }

@@ -24,5 +24,15 @@
   X(driver_version, "NUMBER", "13020", "below 11020 at launch, the driver exports no async allocation") \
   X(gpu_lost, "0|1", "0", "the GPU has fallen off the bus") \
   X(xid, "NUMBER", "0", "setting it raises that Xid event") \
-  X(pool_query_failures, "NUMBER", "0", "so many of the next cuMemPoolGetAttribute calls fail")
+  X(pool_query_failures, "NUMBER", "0", "so many of the next cuMemPoolGetAttribute calls fail") \
+  X(checkpoint_time, "TIME", "0", "how long a checkpoint takes") \
+  X(restore_time, "TIME", "0", "how long a restore takes") \
+  X(checkpoint_linger, "TIME", "0", "how long a checkpointed process's memory stays held") \
+  X(checkpoint_lock_awaits, "work|calls", "work", "what a lock waits for; a checkpoint waits for the rest") \
+  X(checkpoint_lock_timeout, "NUMBER", "600", "the CUresult of a lock that times out") \
+  X(checkpoint_permission, "root|same_user|anybody", "root", "who may lock another process") \
+  X(checkpoint_under_mps, "0|1", "0", "an MPS client can be locked") \
+  X(checkpoint_failures, "NUMBER", "0", "so many of the next checkpoints fail") \
+  X(restore_is_repeatable, "0|1", "0", "a restore that has failed can be tried again") \
+  X(restore_loses_contents, "0|1", "0", "memory reads as zeros after a process restores itself")
 // clang-format on

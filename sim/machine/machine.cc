@@ -128,7 +128,7 @@ Machine::Admission Machine::open_context(int gpu, AccountId id) {
   int64_t siblings = 0;
   bool shared = false;
   for (const Account& other : used_accounts()) {
-    const uint32_t contexts = other.life == Life::kAlive ? other.gpus[gpu].contexts.load() : 0;
+    const uint32_t contexts = other.is_on(gpu) ? other.gpus[gpu].contexts.load() : 0;
     if (other.parent == server) siblings += contexts;
     shared |= contexts > 0 && other.id != id && other.parent == 0;
   }

@@ -41,6 +41,7 @@ enum class Role : uint8_t {
 };
 enum class Life : uint8_t { kFree, kAlive, kDead };  // The dead still hold their memory.
 enum class ServerState : uint8_t { kInitializing, kActive, kFault, kWedged };
+enum class CheckpointState : uint32_t { kRunning, kLocked, kCheckpointed, kFailed };
 enum ComputeMode : uint8_t { kDefaultMode = 0, kProhibited = 2, kExclusiveProcess = 3 };
 
 // The errors that one process can inflict on another, as CUresults.
@@ -52,6 +53,7 @@ struct Account {
   struct Use {
     std::atomic<uint32_t> contexts;
     std::atomic<uint64_t> managed;  // The part of its balance that is managed memory.
+    std::atomic<uint64_t> on_host;  // What a checkpoint has taken off its balance.
     std::atomic<uint64_t> launches;
     std::atomic<Nanos> gpu_time;  // Submitted. Schedule::served knows how much has run.
     std::atomic<Nanos> awake_at;  // 0 unless it has the GPU open.
@@ -72,10 +74,15 @@ struct Account {
   std::atomic<bool> hung;         // Its work never completes.
   std::atomic<ServerState> server_state;
   std::atomic<uint64_t> export_inode;
+  std::atomic<CheckpointState> checkpoint;  // A futex.
+  std::atomic<uint32_t> calls, backlogs;    // In progress; streams whose work has no place yet.
+  std::atomic<bool> has_exported, has_imported, is_off_its_gpus;
   std::array<Use, kMaxGpus> gpus;
 
   bool is(Role wanted) const { return life == Life::kAlive && role == wanted; }
-  bool is_on(int gpu) const { return life == Life::kAlive && gpus[gpu].contexts > 0; }
+  bool is_on(int gpu) const {
+    return life == Life::kAlive && gpus[gpu].contexts > 0 && !is_off_its_gpus;
+  }
 };
 
 struct Gpu {
