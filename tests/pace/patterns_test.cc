@@ -184,6 +184,25 @@ TEST_P(Patterns, AServerIsPromptBesideABatchJobThatTakesTheRest) {
   EXPECT_GT(result.shares[1], 77.5);
 }
 
+TEST_P(Patterns, AServerOfHigherPriorityIsPromptWithNoGuarantee) {
+  const double alone = run({{kNoLimit, server_}}).median_step;
+  for (const auto& [server, batch] : {std::pair(1, -1), std::pair(1, 0), std::pair(0, -1)}) {
+    const Result result =
+        run({{{.priority = server}, server_}, {{.priority = batch}, batch_}}, 4 * kSecond);
+    EXPECT_LT(result.median_step, 1.2 * alone) << server << " beside " << batch;
+    EXPECT_GT(result.shares[1], 77.5) << server << " beside " << batch;
+  }
+}
+
+TEST_P(Patterns, AHighPriorityTakesTheSpareTimeAndNoGuarantee) {
+  const Result result = run({{{.priority = 1}, batch_},
+                             {{.compute = 3000, .burst = true, .priority = -1}, batch_},
+                             {kNoLimit, batch_}});
+  EXPECT_GT(result.shares[0], 64);
+  EXPECT_NEAR(result.shares[1], 30, 1.5);
+  EXPECT_LT(result.shares[2], 3);
+}
+
 TEST_P(Patterns, RestsStayOutOfAProgramsOwnTimings) {
   Program tuner{.kernels = {us(300)}, .sync_every = 10};
   EXPECT_GT(run({{percent(25), tuner}}).longest_step, ms(30));

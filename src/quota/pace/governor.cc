@@ -63,7 +63,7 @@ std::optional<Precedence> Governor::precedence(Nanos now) {
     return Precedence{is_urgent ? Urgency::kWaking : Urgency::kGuaranteed,
                       now - share_.time_to_earn(credit_.balance()), page_.job()};
   }
-  if (share_.may_borrow()) return Precedence{Urgency::kBorrowing, launched_at_, page_.job()};
+  if (share_.may_borrow()) return Precedence::to_borrow(share_.priority, launched_at_, page_.job());
   return std::nullopt;
 }
 
@@ -103,8 +103,12 @@ std::optional<Permit> Governor::decide(const Attempt& attempt) {
 
   const bool in_turn = place && turn_.admits(*place, starts);
   // A process that wakes need not wait for the holder to drain: it only has to make it stop.
-  const bool hurries = is_waking_ && !is_long && credit_.balance() > kSpareCredit;
-  const bool visits = !in_turn && place && !is_borrowing(place) && !turn_.bars_visits() &&
+  // Nor need one that outranks a holder who only borrows, if it has no credit that a visit would
+  // cost.
+  const bool cuts_in = !is_long && !share_.is_guaranteed() && place && turn_.is_owed_to(*place);
+  const bool hurries = cuts_in || (is_waking_ && !is_long && credit_.balance() > kSpareCredit);
+  const bool visits = !in_turn && place && (cuts_in || !is_borrowing(place)) &&
+                      !turn_.bars_visits() &&
                       (!is_heavy(now) || hurries || (!is_long && books_.stalls.has_ranks(now)));
   const bool has_room =
       (starts - now < (visits || !is_heavy(now) ? kLongestVisit : horizon(now)) || hurries) &&
@@ -121,7 +125,8 @@ Permit Governor::permit(const Attempt& attempt, Standing standing) {
     timing_left_ = kLongestTiming;
     return {};
   }
-  standing_ = is_borrowing(place) ? Standing::kBorrowing : standing;
+  standing_ =
+      is_borrowing(place) && standing != Standing::kVisiting ? Standing::kBorrowing : standing;
   const auto [advance, sample] = meter_.add(lane, price, standing_, now);
   if (standing_ != Standing::kBorrowing) credit_.spend(advance);
   if (standing_ == Standing::kVisiting) visited_ += advance;
@@ -205,8 +210,12 @@ bool Governor::wants_turn(bool needs_it, Nanos now) const {
   const Nanos idle = held_ != 0 ? -kSecond : now - std::max(meter_.drains_at(), launched_at_);
   if (turn_.is_held() && !turn_.is_contested()) return idle < kLinger;
   if (idle >= grace_) return false;
-  if (turn_.is_held() ? needs_it || !turn_.company().first_rival : needs_it && held_ != 0)
+  // One that has cut in must go on asking, or the holder would not stop.
+  const bool has_cut_in = standing_ == Standing::kVisiting && !share_.is_guaranteed();
+  if (turn_.is_held() ? needs_it || !turn_.company().first_rival
+                      : needs_it && (held_ != 0 || has_cut_in)) {
     return true;
+  }
   if (turn_.company().holder_is_light && !needs_it) return false;  // It would only stay, to visit.
   return credit_.balance() > (turn_.is_sought() ? kSpareCredit : kAmpleCredit);
 }

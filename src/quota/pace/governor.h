@@ -29,7 +29,8 @@ class Governor {
   Governor(Instruments& instruments, PageStore& store, Books books, std::uint64_t seed);
 
   void set_share(Share share) {
-    share_ = {std::min(share.compute, ledger::kWholeCompute), share.burst};
+    share_ = {std::min(share.compute, ledger::kWholeCompute), share.burst,
+              std::clamp(share.priority, -1, 1)};
   }
 
   // The quick way in: no system call and no query. After a refusal the launch is held: call `retry`

@@ -31,6 +31,11 @@ class Turn {
   Nanos update(const Demand& demand, Nanos now) {
     if (now - looked_at_ >= kLease) began_.reset();  // Stopped or starved: the lease is gone.
     const Nanos visits = look(now);
+    // A borrower of a higher priority should wait no longer for this one's queue than a waker does.
+    if (demand.precedence && company_.first_rival &&
+        company_.first_rival->borrows_before(*demand.precedence)) {
+      waker_seen_at_ = now;
+    }
     const bool hands_on = is_held() && !demand.is_busy && (closing_ || !demand.precedence);
     if (hands_on) began_.reset();
 
@@ -61,6 +66,12 @@ class Turn {
     if (began_ && std::exchange(is_used_, true) && must_yield(precedence, *began_, at))
       closing_ = true;
     return began_ && !closing_;
+  }
+
+  // Whether the holder only borrows, and must hand the turn to this process for its priority.
+  bool is_owed_to(Precedence precedence) const {
+    return company_.holding_rival && precedence.borrows_before(company_.holder) &&
+           (!company_.first_rival || precedence < *company_.first_rival);
   }
 
   bool is_held() const { return began_.has_value(); }
@@ -104,7 +115,7 @@ class Turn {
     if (company_.holding_rival) return at - began >= kQuantum;
     const std::optional<Precedence>& rival = company_.first_rival;
     if (!rival || precedence < *rival) return false;
-    return at - began >= (rival->urgency < precedence.urgency ? kShortestTurn : kQuantum);
+    return at - began >= (rival->outranks(precedence) ? kShortestTurn : kQuantum);
   }
 
   // Write, then read: of two that claim at once, at least one sees the other.
@@ -135,6 +146,10 @@ class Turn {
     if (began_) {
       seat.flags |= Seat::kHolding | (demand.is_light ? Seat::kLight : 0);
       seat.expected_end = std::max(*began_, demand.expected_end);
+      if (demand.precedence && demand.precedence->urgency == Urgency::kBorrowing) {
+        seat.urgency = Urgency::kBorrowing;
+        seat.owed_since = demand.precedence->age();
+      }
     } else if (waiting_) {
       seat.flags |= Seat::kWaiting;
       seat.urgency = waiting_->urgency;

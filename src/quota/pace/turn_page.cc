@@ -46,7 +46,10 @@ Company TurnPage::look(Nanos now) {
         if (last.process == seen.process)
           company.visits += std::clamp<Nanos>(seen.visited - last.visited, 0, kLease);
       }
-      if (holding && seat.expected_end > now - kLongestDrain) company.holding_rival = seat.job;
+      if (holding && seat.expected_end > now - kLongestDrain) {
+        company.holding_rival = seat.job;
+        company.holder = seat.precedence();
+      }
       if ((seat.flags & Seat::kWaiting) != 0) {
         company.first_rival =
             std::min(seat.precedence(), company.first_rival.value_or(seat.precedence()));
@@ -91,15 +94,30 @@ Seat* TurnPage::find_seat(Nanos now) {
   return nullptr;
 }
 
+void TurnPage::renew(Nanos& until, Nanos now) {
+  if (!is_running(until, kAnnouncementLease, now) || until - now < kAnnouncementLease / 2)
+    store(until, now + kAnnouncementLease);
+}
+
+// Returns whether a job of another priority is here. Among normal ones alone, nobody writes.
+bool TurnPage::announce_priority(int priority, Nanos now) {
+  Nanos& own = copy_.head.borrower_until[priority + 1];
+  const bool has_other = std::ranges::any_of(copy_.head.borrower_until, [&](const Nanos& until) {
+    return &until != &own && is_running(until, kAnnouncementLease, now);
+  });
+  if (has_other || priority != 0) renew(own, now);
+  return has_other;
+}
+
 bool TurnPage::announce(Share share, Nanos now) {
   TurnPageHead& head = copy_.head;
   store_.read(std::as_writable_bytes(std::span(&head, 1)));
   const auto is_here = [&](Nanos until) { return is_running(until, kAnnouncementLease, now); };
-  if (!share.is_guaranteed() && !is_here(head.guaranteed_until)) return false;
-
-  Nanos& until = share.is_guaranteed() ? head.guaranteed_until : head.unlimited_until;
-  if (!is_here(until) || until - now < kAnnouncementLease / 2)
-    store(until, now + kAnnouncementLease);
+  if (!share.is_guaranteed() && !announce_priority(share.priority, now) &&
+      !is_here(head.guaranteed_until)) {
+    return false;
+  }
+  renew(share.is_guaranteed() ? head.guaranteed_until : head.unlimited_until, now);
   return share.compute < ledger::kWholeCompute || is_here(head.unlimited_until);
 }
 

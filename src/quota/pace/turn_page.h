@@ -34,6 +34,22 @@ struct Precedence {
   Nanos owed_since;
   std::uint32_t job;
   auto operator<=>(const Precedence&) const = default;
+
+  // A borrower's priority moves its time by an age, so that a process which knows nothing of
+  // priorities puts the seats in the same order.
+  static constexpr int kAgeBits = 60;
+  static constexpr Precedence to_borrow(int priority, Nanos launched_at, std::uint32_t job) {
+    return {Urgency::kBorrowing, launched_at - priority * (Nanos{1} << kAgeBits), job};
+  }
+  constexpr Nanos age() const { return owed_since >> kAgeBits << kAgeBits; }
+  constexpr bool borrows_before(const Precedence& other) const {
+    return urgency == Urgency::kBorrowing && other.urgency == Urgency::kBorrowing &&
+           age() < other.age();
+  }
+  // By its claim, and not just by having waited longer.
+  constexpr bool outranks(const Precedence& other) const {
+    return urgency < other.urgency || borrows_before(other);
+  }
 };
 
 // One process that has launched of late, or is about to.
@@ -44,11 +60,11 @@ struct Seat {
   std::uint32_t job;
   std::uint32_t process;
   Nanos expires;
-  Nanos owed_since;    // kWaiting
+  Nanos owed_since;    // kWaiting; and kHolding, if it borrows
   Nanos turn_began;    // kHolding; otherwise the price of all the process's visits
   Nanos expected_end;  // kHolding
   std::uint16_t flags;
-  Urgency urgency;  // kWaiting
+  Urgency urgency;  // as owed_since
   std::uint32_t seal;
 
   Precedence precedence() const { return {urgency, owed_since, job}; }
@@ -60,7 +76,8 @@ struct TurnPageHead {
   // Until when a job with a guarantee, and a yielding one with no limit, are known to be here.
   Nanos guaranteed_until;
   Nanos unlimited_until;
-  std::array<std::uint64_t, 5> spare;
+  std::array<Nanos, 3> borrower_until;  // the same for each priority, from the lowest
+  std::array<std::uint64_t, 2> spare;
 };
 
 struct TurnPageLayout {
@@ -84,6 +101,7 @@ class PageStore {
 // The other seats, as one process sees them. A rival is another job; a sibling is in this one.
 struct Company {
   std::optional<std::uint32_t> holding_rival;
+  Precedence holder;  // which says no more than whether it borrows, and at what priority
   std::optional<Precedence> first_rival;  // of those that wait
   std::optional<Nanos> sibling_turn_began;
   int rivals, busy_rivals;
@@ -110,8 +128,8 @@ class TurnPage {
   std::uint32_t bell() const { return copy_.head.bell; }
 
   // Tells the neighbours that the job is here, and returns whether it has to take turns: a fraction
-  // always, a job with no limit beside a guarantee, and a whole GPU beside a job with no limit.
-  // Call it at least every kAnnounceEvery.
+  // always, a job with no limit beside a guarantee or another priority, and a whole GPU beside a
+  // job with no limit. Call it at least every kAnnounceEvery.
   bool announce(Share share, Nanos now);
   static constexpr Nanos kAnnounceEvery = 100 * kMillisecond;
 
@@ -126,6 +144,8 @@ class TurnPage {
     store_.write(bytes.data() - reinterpret_cast<const std::byte*>(&copy_), bytes);
   }
   Seat* find_seat(Nanos now);
+  void renew(Nanos& until, Nanos now);
+  bool announce_priority(int priority, Nanos now);
 
   PageStore& store_;
   std::uint32_t job_;

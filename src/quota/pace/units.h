@@ -34,6 +34,7 @@ constexpr bool is_within(Nanos time, Nanos distance, Nanos now) {
 struct Share {
   std::uint32_t compute;  // as in ledger::GpuTerms
   bool burst;
+  int priority = 0;  // -1, 0 or 1
 
   constexpr bool is_guaranteed() const { return compute != 0; }
   constexpr bool is_fraction() const { return compute != 0 && compute < ledger::kWholeCompute; }
