@@ -14,6 +14,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "ledger/suspension.h"
 #include "ledger/terms.h"
 
 namespace gpuslice::ledger {
@@ -80,6 +81,7 @@ struct alignas(64) Slot {
   // The estimate for a context that is being created. The agent counts it; the cap does not, since
   // a guess must not cost another process a legal allocation.
   std::array<std::atomic<std::uint32_t>, kMaxGpus> expected_mib;
+  Presence presence;  // in what was padding
 };
 
 struct Head {
@@ -89,6 +91,7 @@ struct Head {
   std::atomic<std::uint32_t> slots_used;  // no slot from here on has ever had a tenant
   std::atomic<std::uint32_t> mps_failures;
   std::atomic<std::int32_t> last_mps_failure;
+  std::atomic<std::uint32_t> order;  // an Order's word, and a futex; in what was padding
   std::array<SealedTerms, 2> terms;
   std::array<GpuRecord, kMaxGpus> gpus;
 };

@@ -43,7 +43,7 @@ struct GpuTerms {
   // -1, 0 or 1: who goes first for time that no guarantee claims. Agents that did not know these
   // two wrote 0.
   std::int16_t priority;
-  std::uint16_t suspendable;  // nonzero: the slice has a suspension page; the same for every GPU
+  std::uint16_t suspendable;  // the same for every GPU; see suspension.h
 };
 
 struct Terms {
@@ -63,6 +63,7 @@ struct Terms {
   // The job has its GPUs to itself, with all of their memory and no limit on compute, so it has no
   // neighbour to be kept from. This stops being true if the slice is shrunk.
   constexpr bool is_whole() const { return whole != 0; }
+  constexpr bool is_suspendable() const { return gpus[0].suspendable != 0; }
   // The job may run an MPS daemon for itself.
   constexpr bool allows_own_mps() const { return is_whole() && mode == Mode::kIsolated; }
 };

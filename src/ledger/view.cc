@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <new>
 #include <utility>
 
 #include "ledger/locks.h"
@@ -183,6 +184,7 @@ Status View::move_in() {
   mine.context_mask = 0;
   std::ranges::fill(mine.held, 0);
   std::ranges::fill(mine.expected_mib, 0);
+  new (&mine.presence) Presence{};
   tenancy_ = (mine.tenancy | 1) + 2;
   mine.tenancy = tenancy_;
   return Status::kOk;

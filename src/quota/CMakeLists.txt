@@ -9,12 +9,13 @@ add_library(quota_core OBJECT
   hooks/launch_timings.cc hooks/lookup.cc hooks/memory.cc hooks/nvml.cc hooks/nvml_processes.cc
   hooks/pools.cc hooks/virtual_memory.cc)
 target_compile_options(quota_core PRIVATE
-  -fno-exceptions -fno-rtti -fno-plt -fno-semantic-interposition -fno-stack-protector
+  -fno-exceptions $<$<COMPILE_LANGUAGE:CXX>:-fno-rtti> -fno-plt -fno-semantic-interposition -fno-stack-protector
   -U_FORTIFY_SOURCE -U_GLIBCXX_ASSERTIONS -D_GLIBCXX_NO_ASSERTIONS
   $<$<STREQUAL:${CMAKE_SYSTEM_PROCESSOR},aarch64>:-mno-outline-atomics>)
 # Its files are quick to compile, and its speed was measured with each on its own.
 set_target_properties(quota_core PROPERTIES UNITY_BUILD OFF)
 add_subdirectory(pace)
+add_subdirectory(suspend)
 
 include(link_stubs.cmake)
 file(GLOB import_lists CONFIGURE_DEPENDS imports.txt */imports.txt)

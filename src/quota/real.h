@@ -1,4 +1,5 @@
-// The real driver and NVML. REAL(cuMemAlloc_v2) is a pointer to the driver's own function.
+// The real driver and NVML. REAL(cuMemAlloc_v2) is a pointer to the driver's own function, or
+// in a job that may be suspended to that function's door (suspend/gate.h).
 //
 // Any declared function can be named; nothing has to be registered. Its library is loaded at the
 // first call. If the library or the function is missing, the call returns an error that says so.
@@ -11,6 +12,7 @@
 
 #include "abi/cuda.h"
 #include "abi/nvml.h"
+#include "quota/suspend/gate.h"
 
 #define REAL_FUNCTION(function) ::gpuslice::quota::Real<decltype(::function), #function>
 #define REAL_ADDRESS(function) (REAL_FUNCTION(function)::address)
@@ -45,7 +47,8 @@ struct Real<Result(Parameters...), kName> {
 
   [[gnu::cold]] static bool resolve() {
     if (is_resolved()) return true;
-    const auto found = reinterpret_cast<Pointer>(find_real(kName.text, Loading::kIfNeeded));
+    const auto found = reinterpret_cast<Pointer>(
+        gate::guard(kName.text, find_real(kName.text, Loading::kIfNeeded)));
     if (found != nullptr) address.store(found, std::memory_order_release);
     return found != nullptr;
   }

@@ -1,5 +1,6 @@
 #include "quota/source.h"
 
+#include <fcntl.h>
 #include <pthread.h>
 #include <unistd.h>
 
@@ -24,6 +25,40 @@ const char* slice_directory() {
 
 constinit Source source;
 
+void Source::follow_forks() {
+  if (std::exchange(follows_forks_, true)) return;
+  pthread_atfork([] { source.lock_.lock(); }, [] { source.lock_.unlock(); },
+                 [] {
+                   source.view_.forget_slot();
+                   source.lock_.unlock();
+                 });
+}
+
+// The flag never changes, so the first copy of the terms has it whichever is in force. Closing the
+// file would drop a slot's lock, which is why this must be over before the process has one.
+bool Source::is_suspendable() {
+  if (has_peeked_) return is_suspendable_;
+  const KeepErrno keep;
+  if (const char* directory = slice_directory()) {
+    const Locked locked(lock_);
+    if (has_peeked_) return is_suspendable_;
+    follow_forks();
+    ledger::Text<PATH_MAX> path;
+    std::snprintf(path.data(), path.size(), "%s/%s", directory, ledger::kLedgerFile);
+    if (const int fd = ::open(path.data(), O_RDONLY | O_CLOEXEC | O_NONBLOCK); fd >= 0) {
+      ledger::Terms terms;
+      is_suspendable_ =
+          pread(fd, &terms, sizeof terms, offsetof(ledger::Head, terms)) == sizeof terms &&
+          terms.is_suspendable();
+      close(fd);
+    }
+    has_peeked_ = true;
+    return is_suspendable_;
+  }
+  has_peeked_ = true;
+  return false;
+}
+
 CUresult Source::open() {
   if (origin_ != Origin::kNone) return CUDA_SUCCESS;
   const KeepErrno keep;
@@ -32,13 +67,7 @@ CUresult Source::open() {
 
   const Locked locked(lock_);
   if (origin_ != Origin::kNone) return CUDA_SUCCESS;
-  if (!std::exchange(follows_forks_, true)) {
-    pthread_atfork([] { source.lock_.lock(); }, [] { source.lock_.unlock(); },
-                   [] {
-                     source.view_.forget_slot();
-                     source.lock_.unlock();
-                   });
-  }
+  follow_forks();
   ledger::Text<PATH_MAX> path;
   if (directory != nullptr) {
     std::snprintf(path.data(), path.size(), "%s/%s", directory, ledger::kLedgerFile);

@@ -28,6 +28,10 @@ class Source {
   // Says on stderr what is wrong with the ledger, and returns the error that goes with it.
   CUresult explain(ledger::Status status) const;
 
+  // Whether the process is in a slice that may be suspended. It needs no open ledger and reports
+  // nothing, and its first answer stands. That must come before join().
+  bool is_suspendable();
+
   Origin origin() const { return origin_; }
   ledger::View& view() { return view_; }
 
@@ -36,9 +40,12 @@ class Source {
 
  private:
   CUresult explain(ledger::Status status, const char* path) const;
+  void follow_forks();
 
   Lock lock_;  // also held across fork()
   bool follows_forks_ = false;
+  std::atomic<bool> has_peeked_ = false;
+  bool is_suspendable_ = false;
   std::atomic<Origin> origin_ = Origin::kNone;
   ledger::View view_;
 };

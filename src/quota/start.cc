@@ -9,6 +9,7 @@
 #include "quota/own_mps.h"
 #include "quota/pace/pacer.h"
 #include "quota/process.h"
+#include "quota/suspend/mover.h"
 
 namespace gpuslice::quota {
 namespace {
@@ -127,6 +128,7 @@ CUresult Process::start(unsigned flags) {
       outcome.lock.unlock();
       running_ = nullptr;
       pace::forked();
+      mover::forked();
     });
   }
 
@@ -137,7 +139,10 @@ CUresult Process::start(unsigned flags) {
   const CUresult result = start_once(flags);
   outcome.starter = 0;
   outcome.lock.unlock();
-  if (running() != nullptr) start_nvml();  // It may use the loader too, so not under a lock.
+  if (running() == nullptr) return result;
+  // These use the loader too, so not under a lock.
+  mover::start(running()->terms.get());
+  start_nvml();
   return result;
 }
 
@@ -153,6 +158,7 @@ CUresult Process::start_once(unsigned flags) {
   ledger::Terms terms;
   if (const CUresult error = source.read_terms(terms)) return error;
   if (const CUresult error = source.join()) return error;
+  mover::await_room(terms);
   const Selection selection = select_own_gpus(terms);
   CUresult result = start_driver(terms, selection, flags);
   if (result == CUDA_SUCCESS) outcome.failure = result = establish(terms, selection);

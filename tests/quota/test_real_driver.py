@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import BUILD, LIB, require
+from support import BUILD, LIB, ROOT, require
 
 LIBRARY = LIB / "libgpuslice-quota.so"
 SUSPICIOUS = re.compile(
@@ -21,6 +21,11 @@ SUSPICIOUS = re.compile(
 def exports(library):
     listing = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
     return {line.split()[-1] for line in listing.splitlines()}
+
+
+def hooked_names():
+    forwarded = re.findall(r"X\((\w+)\)", (ROOT / "src/quota/suspend/forwarded.inc").read_text())
+    return exports(LIBRARY) - set(forwarded)
 
 
 @pytest.fixture(params=[575, 590, 595])
@@ -57,7 +62,7 @@ def without_and_with(prefix, tmp_path):
 def test_every_lookup_gives_the_same_variant_and_the_hook_if_there_is_one(calls, without_and_with):
     names = "\n".join([*calls, "cuNoSuchFunction"])
     bare, limited = without_and_with(BUILD / "tests/quota-lookup-probe", stdin=names)
-    hooks = exports(LIBRARY)
+    hooks = hooked_names()
     expected = [
         f"{how} {LIBRARY.name if name in hooks else library} {name}"
         for how, library, name in map(str.split, bare.splitlines())
@@ -69,7 +74,7 @@ def test_every_lookup_gives_the_same_variant_and_the_hook_if_there_is_one(calls,
 def test_every_call_that_allocates_or_launches_is_hooked_or_has_a_reason(calls):
     lines = (Path(__file__).parent / "unlimited_calls.txt").read_text().splitlines()
     reasons = dict(line.split(maxsplit=1) for line in lines if line and line[0] != "#")
-    hooks = exports(LIBRARY)
+    hooks = hooked_names()
 
     def base(name):
         return re.sub(r"(_v\d+)?(_pts[zd])?$", "", name)
@@ -79,6 +84,11 @@ def test_every_call_that_allocates_or_launches_is_hooked_or_has_a_reason(calls):
     wanted = [name for name in calls if SUSPICIOUS.search(name) or base(name) in hooked]
     holes = [n for n in wanted if n not in hooks and not any(re.fullmatch(r, n) for r in reasons)]
     assert holes == []
+
+
+def test_a_linked_program_reaches_every_call_through_the_library(calls):
+    """Otherwise a suspended job could make one that does not wake it."""
+    assert {name for name in calls if not name.startswith("cuCheckpoint")} <= exports(LIBRARY)
 
 
 def test_the_newest_driver_has_every_function_that_is_hooked():

@@ -92,7 +92,10 @@ CUresult substitute(CUresult result, const char* name, void** function) {
   if (result != CUDA_SUCCESS || function == nullptr || *function == nullptr) return result;
   if (void* hook = hook_for(*function)) {
     *function = hook;
-  } else if (find_hook(name) && source.open() == CUDA_SUCCESS && source.origin() != Origin::kNone) {
+    return result;
+  }
+  *function = gate::guard(name, *function);
+  if (find_hook(name) && source.open() == CUDA_SUCCESS && source.origin() != Origin::kNone) {
     log(Level::kWarning,
         "the driver has a version of %s that this library does not know, so calls to it are not "
         "limited; upgrade gpuslice",
@@ -112,12 +115,32 @@ void* find_hooked(void* handle, const char* name) {
   return next;
 }
 
+// The same for any other function of the driver's.
+void* find_unhooked(void* handle, const char* name) {
+  void* const real = find_real(name, Loading::kNever);
+  void* const found = real_dlsym()(handle, name);
+  if (real != nullptr) return found == real ? gate::guard(name, real) : found;
+  void* volatile next = found == gate::forwarder_of(name) ? real_dlsym()(RTLD_NEXT, name) : found;
+  return next;
+}
+
+// A later driver has functions that we have no name for. Those need a door too.
+bool is_unhooked(const char* name) {
+  if (name == nullptr || name[0] != 'c' || name[1] != 'u' || name[2] < 'A' || name[2] > 'Z') {
+    return false;
+  }
+  return gate::forwarder_of(name) != nullptr ||
+         (gate::is_wanted() && find_real(name, Loading::kNever) != nullptr);
+}
+
 }  // namespace
 
 // dlsym.S jumps to what this returns.
 extern "C" Dlsym gpuslice_route_dlsym(void* handle, const char* name) {
   // RTLD_NEXT is how an interposer reaches what lies behind it, and depends on who is asking.
-  return handle != RTLD_NEXT && find_hook(name) ? find_hooked : real_dlsym();
+  if (handle == RTLD_NEXT) return real_dlsym();
+  if (find_hook(name)) return find_hooked;
+  return is_unhooked(name) ? find_unhooked : real_dlsym();
 }
 
 }  // namespace gpuslice::quota

@@ -148,6 +148,7 @@ CUresult then_enrol(const CUmemoryPool* handle, const CUmemLocation* location,
   return with_process(call, [&](Process& process) {
     const CUresult result = call();
     if (result != CUDA_SUCCESS) return result;
+    if (type == CU_MEM_ALLOCATION_TYPE_MANAGED) gate::note(ledger::Hindrance::kManagedMemory);
     Gpu* gpu = payer(process, *location, type);
     const Locked locked(process.lock);
     if (Pool* pool = enrol(process, *handle, gpu)) {

@@ -95,12 +95,15 @@ class GpuPacer {
     judged_at_ = kNever;
     log(Level::kWarning,
         "slice \"%s\" is getting almost no time on its GPU: it has no compute share, and other "
-        "jobs' shares take it all; see `gpuslice ls`, and use --compute or another GPU",
+        "jobs' shares or priorities take it all; see `gpuslice ls`, and use --compute or another "
+        "GPU",
         process_.terms.get().name.data());
   }
 
  private:
-  Share share() const { return {gpu_.terms().compute, process_.terms.get().burst != 0}; }
+  Share share() const {
+    return {gpu_.terms().compute, process_.terms.get().burst != 0, gpu_.terms().priority};
+  }
 
   Process& process_;
   Gpu& gpu_;
@@ -200,6 +203,7 @@ class Watcher {
     for (Nanos announce_at = 0;;) {
       const std::uint32_t pokes = pokes_;
       if (life_ != kRunning) break;
+      if (gate::rest_if_shut()) continue;  // Its seat and its guarantee then lapse.
       if (const Nanos now = monotonic_now(); now >= announce_at) {
         announce_at = now + TurnPage::kAnnounceEvery;
         for (GpuPacer& pacer : pacers()) {
@@ -255,6 +259,11 @@ bool has_limit(const Process& process) {
                              [](const Gpu& gpu) { return gpu.terms().compute != 0; });
 }
 
+bool has_high_priority(const Process& process) {
+  return std::ranges::any_of(process.gpus(),
+                             [](const Gpu& gpu) { return gpu.terms().priority > 0; });
+}
+
 // Null if work given to the stream is not paced. Otherwise fills in `named`.
 GpuPacer* pacer_of(Process& process, CUstream stream, Stream& named) {
   Watcher* watcher = Watcher::running();
@@ -278,7 +287,8 @@ void tell_each(auto method, auto... arguments) {
 }  // namespace
 
 void started(Process& process) {
-  if (source.origin() == Origin::kSlice && has_limit(process)) applies(process);
+  if (source.origin() == Origin::kSlice && (has_limit(process) || has_high_priority(process)))
+    applies(process);
 }
 
 bool applies(Process& process) {

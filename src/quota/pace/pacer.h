@@ -8,7 +8,8 @@ namespace gpuslice::quota::pace {
 class GpuPacer;
 struct Sample;
 
-// Announces a guarantee ahead of the first launch, so that neighbours stop queueing far ahead.
+// Announces a guarantee or a high priority ahead of the first launch, so that neighbours stop
+// queueing far ahead.
 void started(Process& process);
 
 // Whether any launch needs a PacedLaunch. While the answer is no, launches may go straight to the

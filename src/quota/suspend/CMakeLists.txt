@@ -1,0 +1,1 @@
+target_sources(quota_core PRIVATE doors.S gate.cc mover.cc strays.cc)
