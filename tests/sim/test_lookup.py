@@ -64,10 +64,10 @@ def test_every_call_in_nvidias_header_exists():
 
 def test_a_call_that_is_not_simulated_says_so_once_and_fails(machine):
     job = machine().job(stderr=subprocess.PIPE).init()
-    assert [job.status("cuCheckpointProcessGetState", job.pid, Out("i")) for _ in "12"] == [801] * 2
+    assert [job.status("cuCtxGetCacheConfig", Out("i")) for _ in "12"] == [801] * 2
     assert job.exit() == 0
     said = job.process.stderr.read()
-    assert said == "gpuslice-sim: cuCheckpointProcessGetState is not simulated\n"
+    assert said == "gpuslice-sim: cuCtxGetCacheConfig is not simulated\n"
 
 
 def test_the_first_form_fails_for_a_missing_name_and_leaves_the_pointer(machine):
