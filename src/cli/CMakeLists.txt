@@ -3,6 +3,7 @@ add_executable(gpuslice
   batch/file.cc
   batch/report.cc
   batch/task.cc
+  container_commands.cc
   detach.cc
   doctor/command.cc
   doctor/machine.cc
@@ -29,6 +30,6 @@ add_executable(gpuslice
   top/view.cc
   usage_command.cc)
 target_link_libraries(gpuslice PRIVATE
-  gpuslice_client gpuslice_config gpuslice_metrics gpuslice_nvidia gpuslice_policy gpuslice_ranks
-  gpuslice_selftest gpuslice_slurm_conf gpuslice_ui static_runtime)
+  gpuslice_client gpuslice_config gpuslice_containers gpuslice_metrics gpuslice_nvidia
+  gpuslice_policy gpuslice_ranks gpuslice_selftest gpuslice_slurm_conf gpuslice_ui static_runtime)
 install(TARGETS gpuslice DESTINATION bin)

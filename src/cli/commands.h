@@ -23,5 +23,6 @@ void add_mps_command(Parser& program);
 void add_selftest_command(Parser& program);
 void add_doctor_command(Parser& program);
 void add_setup_command(Parser& program);
+void add_container_commands(Parser& program, Parser& setup);
 
 }  // namespace gpuslice::cli

@@ -17,6 +17,7 @@
 #include "cli/slice_options.h"
 #include "client/client.h"
 #include "client/visibility.h"
+#include "containers/launch.h"
 #include "entry/enclosing.h"
 #include "entry/entry.h"
 #include "entry/library.h"
@@ -96,6 +97,18 @@ int foresee_exec_error(const std::string& program) {
   return verdict;
 }
 
+// The options that describe the slice, as they were typed.
+std::vector<std::string> typed_options(const Run& run) {
+  std::vector<std::string> options = Process::self().command();
+  if (options.size() < run.command.size() + 2) return {};
+  options.resize(options.size() - run.command.size());
+  options.erase(options.begin(), options.begin() + 2);  // "gpuslice run"
+  std::erase_if(options, [](const std::string& word) {
+    return word == "--" || word == "--detach" || word.starts_with("--report");
+  });
+  return options;
+}
+
 int run_in_slice(Run& run) {
   if (run.command.empty()) {
     throw Error(Code::kInvalid, "there is no command to run", "put it after '--'");
@@ -104,25 +117,29 @@ int run_in_slice(Run& run) {
   if (const int error = foresee_exec_error(program)) return report_exec_failure(run, error);
   refuse_to_nest();
   preloadable_quota_library();  // A broken installation should not have to queue to be told.
+  const containers::Launch launch(run.command, [&] { return typed_options(run); });
+  if (const auto warning = launch.warning()) remark("gpuslice: warning: " + *warning);
 
+  launch.amend(run.request);
   run.request.command = summarize_command(run.command);
   run.request.demand.visible_gpus = visible_gpus();
   if (run.report && run.request.wait) end_with_reader(run.report);
   const Slice slice = Client().acquire(
       run.request, [&](const Delay& delay) { run.tell_why_it_waits(delay.reason); });
 
-  for (const auto& [name, value] : process_entry(slice, Environment::current()).variables) {
+  for (const auto& [name, value] : launch.entry_to(slice, Environment::current()).variables) {
     if ((value ? setenv(name.c_str(), value->c_str(), 1) : unsetenv(name.c_str())) != 0) {
       throw_errno("set", name);
     }
   }
+  const std::vector<std::string> command = launch.command_in(slice);
   if (run.log != nullptr) run.log->name(slice.name);
   if (slice.run_time) {
     remark(fmt::format("gpuslice: jobs of yours are stopped after {}",
                        format_duration(*slice.run_time)));
   }
   run.tell("granted", 0, slice.name);
-  execvp(program.c_str(), exec_array(run.command).data());
+  execvp(program.c_str(), exec_array(command).data());
   return report_exec_failure(run, errno);
 }
 
@@ -177,17 +194,9 @@ int run_as_asked(Run& run) {
 void add_run_command(Parser& program) {
   const auto run = std::make_shared<Run>();
   Parser command = program.subcommand("run", "Run a command in a slice of a GPU");
-  add_demand_options(command, run->request.demand);
-  command.option(
-      "--name", "NAME", [run](const std::string& name) { run->request.name = name; },
-      "What ls, set and stop call it");
-  add_wait_option(command, run->request.wait, "Queue for room; --wait=TIME gives up after TIME");
+  add_request_options(command, run->request);
   command.flag("--detach", run->detaches,
                "Return once it has started, and keep its output for logs");
-  command.option(
-      "--keep", "TIME",
-      [run](const std::string& text) { run->request.keep = parse_duration(text); },
-      "When it ends, hold its room so long for the same --name");
   command.flag("--sweep", run->request.demand.in_a_sweep, "");
   command.flag("--kernel", run->is_a_kernel, "");
   const auto report_to = [run, command](const std::string& text) mutable {

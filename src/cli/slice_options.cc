@@ -86,6 +86,18 @@ void add_coded_errors_option(Parser& command) {
   command.flag_with_value("--coded-errors", divert, "");
 }
 
+void add_request_options(Parser& command, Request& request) {
+  add_demand_options(command, request.demand);
+  command.option(
+      "--name", "NAME", [&request](const std::string& name) { request.name = name; },
+      "What ls, set and stop call it");
+  add_wait_option(command, request.wait, "Queue for room; --wait=TIME gives up after TIME");
+  command.option(
+      "--keep", "TIME",
+      [&request](const std::string& text) { request.keep = parse_duration(text); },
+      "When it ends, hold its room so long for the same --name");
+}
+
 void add_wait_option(Parser& command, std::optional<Milliseconds>& wait, const std::string& help) {
   command.flag_with_value(
       "--wait",

@@ -8,6 +8,9 @@ namespace gpuslice::cli {
 // --memory, --share, --gpu and the other options that say what slice is wanted.
 void add_demand_options(Parser& command, Demand& demand);
 
+// Those, and the rest that `run` and a container have in common: --name, --wait and --keep.
+void add_request_options(Parser& command, Request& request);
+
 // --wait[=TIME]. With no time, it is a century.
 void add_wait_option(Parser& command, std::optional<Milliseconds>& wait, const std::string& help);
 

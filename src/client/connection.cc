@@ -4,15 +4,34 @@
 
 #include <array>
 
+#include "base/files.h"
 #include "base/socket.h"
 #include "protocol/json.h"
 
 namespace gpuslice {
+namespace {
+
+// In a user namespace, such as a rootless engine's, the real root is one of the users that have no
+// ID. They all look like the owner of /proc, and cannot be told apart. So they are not
+// trusted in /tmp, where anybody can make the directory.
+bool may_run_agent_at(const StateDirectory& state, uid_t uid) {
+  if (uid == 0 || uid == geteuid()) return true;
+  const auto proc = in_user_namespace() ? status_of("/proc") : std::nullopt;
+  return proc && proc->st_uid == uid && state.path() != StateDirectory::personal().path();
+}
+
+}  // namespace
+
+bool in_user_namespace() {
+  constexpr ino_t kInitialUserNamespace = 0xEFFFFFFD;  // PROC_USER_INIT_INO, fixed since Linux 3.8
+  const auto status = status_of("/proc/self/ns/user");
+  return status && status->st_ino != kInitialUserNamespace;
+}
 
 std::optional<Connection> Connection::open(const StateDirectory& state, Deadline deadline) {
   Fd socket = connect_to(state.socket(), deadline);
   if (!socket) return std::nullopt;
-  if (const uid_t uid = listener_of(socket.get(), state.socket()); uid != 0 && uid != geteuid()) {
+  if (const uid_t uid = listener_of(socket.get(), state.socket()); !may_run_agent_at(state, uid)) {
     throw Error(Code::kDenied, fmt::format("the agent at {} is run by user {}", state.path(), uid),
                 fmt::format("set {} to a private directory", StateDirectory::kVariable));
   }

@@ -10,6 +10,9 @@
 
 namespace gpuslice {
 
+// Whether this process is in a user namespace other than the first, where root is really root.
+bool in_user_namespace();
+
 // One call to the agent. It raises no SIGPIPE and touches no signal's disposition.
 class Connection {
  public:

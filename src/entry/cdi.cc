@@ -26,6 +26,7 @@ Json json_of(const Edits& edits) {
   for (const Hook& hook : edits.hooks) {
     json["hooks"].push_back(
         {{"hookName", hook.stage}, {"path", hook.arguments.at(0)}, {"args", hook.arguments}});
+    if (!hook.environment.empty()) json["hooks"].back()["env"] = hook.environment;
   }
   return json;
 }

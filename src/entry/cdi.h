@@ -11,8 +11,9 @@ inline constexpr const char* kStaticDirectory = "/etc/cdi";
 
 // A program that the runtime runs on the host.
 struct Hook {
-  std::string stage;                   // such as "createRuntime"
-  std::vector<std::string> arguments;  // The first is the program's absolute path.
+  std::string stage;                     // such as "createRuntime"
+  std::vector<std::string> arguments;    // The first is the program's absolute path.
+  std::vector<std::string> environment;  // NAME=value
 };
 
 // A runtime cannot unset a variable, so assignments with no value are left out.

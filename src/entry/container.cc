@@ -6,6 +6,8 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/installation.h"
+#include "entry/enclosing.h"
 #include "entry/library.h"
 #include "ledger/terms.h"
 
@@ -17,6 +19,20 @@ constexpr const char* kContainerLibrary = "/run/gpuslice-lib/libgpuslice-quota.s
 Mount writable(const std::string& container_path, const std::string& host_path) {
   return {.container_path = container_path, .host_path = host_path, .read_only = false};
 }
+
+std::vector<Mount> mounts_of_library(const std::string& library, const std::string& preload_list) {
+  return {{kPreloadList, preload_list},
+          {"/etc/ld-nix.so.preload", preload_list},  // for Nix's glibc
+          {kContainerLibrary, library}};
+}
+
+// The directory is read-only, so that even root in the container cannot swap the agent's files.
+void add_mounts_of_slice(const std::string& directory, std::vector<Mount>& mounts) {
+  mounts.push_back({ledger::kContainerSlice, directory});
+  mounts.push_back(writable(container_ledger(), directory + "/" + ledger::kLedgerFile));
+}
+
+std::string installed_preload_list() { return installed_library("gpuslice/ld.so.preload"); }
 
 // The library sets these itself. They are here for a program that ignores /etc/ld.so.preload.
 std::vector<Assignment> mps_limits(const Sizes& sizes, const HostPaths& host) {
@@ -30,6 +46,10 @@ std::vector<Assignment> mps_limits(const Sizes& sizes, const HostPaths& host) {
 }
 
 }  // namespace
+
+std::string container_ledger() {
+  return fmt::format("{}/{}", ledger::kContainerSlice, ledger::kLedgerFile);
+}
 
 std::string ContainerFiles::library() const { return directory_ + "/" + kQuotaLibrary; }
 
@@ -57,13 +77,8 @@ void ContainerFiles::remove() const {
 }
 
 Entry container_entry(const Sizes& sizes, const HostPaths& host) {
-  const auto ledger_in = [](const std::string& path) { return path + "/" + ledger::kLedgerFile; };
-  // The directory is read-only, so that even root in the container cannot swap the agent's files.
-  Entry entry{.mounts = {{"/etc/ld.so.preload", host.files.preload_list()},
-                         {"/etc/ld-nix.so.preload", host.files.preload_list()},  // for Nix's glibc
-                         {kContainerLibrary, host.files.library()},
-                         {ledger::kContainerSlice, host.slice},
-                         writable(ledger_in(ledger::kContainerSlice), ledger_in(host.slice))}};
+  Entry entry{.mounts = mounts_of_library(host.files.library(), host.files.preload_list())};
+  add_mounts_of_slice(host.slice, entry.mounts);
   if (sizes.mode == Mode::kIsolated) {
     for (const Grant& grant : sizes.grants) {
       const std::string page = host.state.turn_page(grant.gpu);
@@ -79,6 +94,42 @@ Entry container_entry(const Sizes& sizes, const HostPaths& host) {
 
 Entry unsliced_container_entry(const HostPaths& host) {
   return {.mounts = {{"/run/gpuslice-lease", host.slice}}};
+}
+
+std::vector<Mount> library_mounts() {
+  const std::string list = installed_preload_list();
+  if (access(list.c_str(), R_OK) != 0) {
+    throw Error(Code::kSystem, fmt::format("cannot read {}: {}", list, describe_errno(errno)),
+                "reinstall gpuslice, since no container could be limited without it");
+  }
+  return mounts_of_library(loadable_quota_library(), list);
+}
+
+std::vector<Mount> slice_mounts(const std::string& slice_directory) {
+  const std::optional<ledger::Terms> terms = terms_in(slice_directory);
+  if (!terms) throw_errno("open the ledger of the slice", slice_directory);
+  std::vector<Mount> mounts;
+  const auto share = [&](const std::string& path) { mounts.push_back(writable(path, path)); };
+  if (terms->mode == ledger::Mode::kOverlap) {
+    share(terms->mps_pipe_directory.data());
+  } else {
+    for (std::size_t i = 0; i < terms->gpu_count; ++i) {
+      share(fmt::format("{}/{}", terms->turns_directory.data(), terms->gpus.at(i).uuid.data()));
+    }
+  }
+  add_mounts_of_slice(slice_directory, mounts);
+  return mounts;
+}
+
+std::vector<Mount> inherited_slice_mounts(const std::string& slice_directory) {
+  std::vector<Mount> mounts = library_mounts();
+  mounts.push_back({installed_quota_library(), installed_quota_library()});
+  std::ranges::move(slice_mounts(slice_directory), std::back_inserter(mounts));
+  return mounts;
+}
+
+Mount slice_placeholder() {
+  return {ledger::kContainerSlice, parent_path(installed_preload_list())};
 }
 
 // A mount is listed by its path within its filesystem, of which only the end is known here. That

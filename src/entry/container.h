@@ -9,6 +9,12 @@
 
 namespace gpuslice {
 
+// The incident of a container's slice that has been stopped. Its hook knows it by its text.
+inline constexpr const char* kContainerStopped = "its container was stopped by gpuslice";
+
+inline constexpr const char* kPreloadList = "/etc/ld.so.preload";
+std::string container_ledger();  // where a container has its slice's
+
 // A directory on the host, with the files that are mounted into every container that has a slice.
 class ContainerFiles {
  public:
@@ -47,6 +53,17 @@ Entry container_entry(const Sizes& sizes, const HostPaths& host);
 // For a container that has whole GPUs, and gets no quota library, so that it can run MPS or
 // gpuslice itself. It has only a mount by which is_mounted() can tell that it is running.
 Entry unsliced_container_entry(const HostPaths& host);
+
+// For an engine that runs on the host, and so can mount the installed files. A container needs both
+// the library's mounts and its slice's. They throw if a file is missing, or the slice has ended.
+std::vector<Mount> library_mounts();
+std::vector<Mount> slice_mounts(const std::string& slice_directory);
+// Both, and the library at its own path too, for a container that may inherit LD_PRELOAD. The
+// preload list comes first and the ledger last.
+std::vector<Mount> inherited_slice_mounts(const std::string& slice_directory);
+
+// Stands where a slice is yet to be mounted. If none ever is, the library refuses to start CUDA.
+Mount slice_placeholder();
 
 // Whether any process that this one can see has that slice's directory mounted.
 bool is_mounted(const std::string& slice_directory);

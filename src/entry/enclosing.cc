@@ -34,22 +34,25 @@ bool is_live_slice(const std::string& directory) {
   return access(ledger_in(directory).c_str(), F_OK) == 0;
 }
 
+std::optional<ledger::Terms> terms_in(const std::string& directory) {
+  const std::string path = ledger_in(directory);
+  const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  if (!file) return std::nullopt;
+  const auto head = std::make_unique<ledger::Head>();
+  if (pread(file.get(), static_cast<void*>(head.get()), sizeof *head, 0) == sizeof *head) {
+    const std::uint32_t generation = head->generation;
+    const ledger::SealedTerms& sealed = head->terms[generation % 2];
+    if (head->format == ledger::Format::kSlice && is_intact(sealed, generation))
+      return sealed.terms;
+  }
+  throw Error(Code::kInvalid,
+              fmt::format("this slice's ledger {} is damaged, or another release's", path),
+              "use one release of gpuslice inside and outside the slice");
+}
+
 std::optional<ledger::Terms> enclosing_slice() {
   for (const std::string& directory : places_of_own_slice()) {
-    const std::string path = ledger_in(directory);
-    const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
-    if (!file) continue;
-    const auto head = std::make_unique<ledger::Head>();
-    if (pread(file.get(), static_cast<void*>(head.get()), sizeof *head, 0) == sizeof *head) {
-      const std::uint32_t generation = head->generation;
-      const ledger::SealedTerms& sealed = head->terms[generation % 2];
-      if (head->format == ledger::Format::kSlice && is_intact(sealed, generation)) {
-        return sealed.terms;
-      }
-    }
-    throw Error(Code::kInvalid,
-                fmt::format("this slice's ledger {} is damaged, or another release's", path),
-                "use one release of gpuslice inside and outside the slice");
+    if (auto terms = terms_in(directory)) return terms;
   }
   return std::nullopt;
 }

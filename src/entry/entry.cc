@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/text.h"
+#include "entry/apptainer.h"
 #include "entry/enclosing.h"
 #include "entry/library.h"
 
@@ -17,10 +18,32 @@ std::optional<std::string> when(bool wanted, std::string value) {
   return wanted ? std::optional(std::move(value)) : std::nullopt;
 }
 
+std::string appended(const std::string& list, const std::string& item,
+                     std::string_view separators) {
+  if (std::ranges::count(words(list, separators), item) != 0) return list;
+  return list.empty() ? item : list + ":" + item;
+}
+
 // Ours goes last: sanitizers insist on being first, and a tracer after ours would be bypassed.
-std::string with_library(const std::string& preloads, const std::string& library) {
-  if (std::ranges::count(words(preloads, kPreloadSeparators), library) != 0) return preloads;
-  return preloads.empty() ? library : preloads + ":" + library;
+//
+// A link can be removed, and the loader would then run the job without the library. So the bare
+// name follows it, with a directory to find that in. While the link lasts, the loader takes the
+// name for the library that it already has.
+std::vector<Assignment> preload_variables(const Environment& inherited) {
+  constexpr const char* kSearchVariable = "LD_LIBRARY_PATH";
+  const std::string library = preloadable_quota_library();
+  const std::string preloads =
+      appended(inherited.get(kPreloadVariable).value_or(""), library, kPreloadSeparators);
+  const auto directory =
+      library != installed_quota_library() ? searchable_library_directory() : std::nullopt;
+  if (!directory) return {{kPreloadVariable, preloads}};
+  return {
+      {kPreloadVariable, appended(preloads, kQuotaLibrary, kPreloadSeparators)},
+      {kSearchVariable, appended(inherited.get(kSearchVariable).value_or(""), *directory, ":")}};
+}
+
+void append(std::vector<Assignment>& variables, std::vector<Assignment> more) {
+  std::ranges::move(more, std::back_inserter(variables));
 }
 
 std::string without_library(const std::string& preloads) {
@@ -43,23 +66,25 @@ Environment Entry::applied_to(Environment environment) const {
 Entry process_entry(const Slice& slice, const Environment& inherited) {
   std::vector<std::string> ordinals;
   while (ordinals.size() < slice.grants.size()) ordinals.push_back(std::to_string(ordinals.size()));
-  const std::string preloads = inherited.get(kPreloadVariable).value_or("");
-  Entry entry{.variables = {{kPreloadVariable, with_library(preloads, preloadable_quota_library())},
-                            {ledger::kSliceVariable, slice.directory},
-                            {"CUDA_VISIBLE_DEVICES", join(ordinals, ",")},
-                            {"CUDA_DEVICE_ORDER", "PCI_BUS_ID"}}};
+  Entry entry{.variables = preload_variables(inherited)};
+  append(entry.variables, {{ledger::kSliceVariable, slice.directory},
+                           {"CUDA_VISIBLE_DEVICES", join(ordinals, ",")},
+                           {"CUDA_DEVICE_ORDER", "PCI_BUS_ID"}});
+  append(entry.variables, apptainer::bind(slice.directory, inherited));
   // A job that has its GPUs to itself may run an MPS daemon of its own, and keeps its variables.
   if (slice.is_unshared() && slice.mode != Mode::kOverlap) return entry;
-  std::ranges::move(mps_variables(slice), std::back_inserter(entry.variables));
+  append(entry.variables, mps_variables(slice));
   return entry;
 }
 
 Entry exit_entry(const Environment& inherited) {
   const std::string preloads = without_library(inherited.get(kPreloadVariable).value_or(""));
-  return {.variables = {{kPreloadVariable, when(!preloads.empty(), preloads)},
-                        {ledger::kSliceVariable, std::nullopt},
-                        {kPipeVariable, std::nullopt},
-                        {kMemoryLimitVariable, std::nullopt}}};
+  Entry entry{.variables = {{kPreloadVariable, when(!preloads.empty(), preloads)},
+                            {ledger::kSliceVariable, std::nullopt},
+                            {kPipeVariable, std::nullopt},
+                            {kMemoryLimitVariable, std::nullopt}}};
+  append(entry.variables, apptainer::unbind(inherited));
+  return entry;
 }
 
 Entry helper_entry(const Environment& inside) {

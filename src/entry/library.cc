@@ -37,11 +37,13 @@ std::optional<std::string> why_unloadable(const std::string& path) {
   return std::nullopt;
 }
 
+// The loader replaces $ORIGIN, $LIB and $PLATFORM, with or without braces.
 bool is_preloadable(std::string_view path) {
-  return path.find_first_of(kPreloadSeparators) == std::string_view::npos;
+  return path.find_first_of(kPreloadSeparators) == std::string_view::npos &&
+         path.find('$') == std::string_view::npos;
 }
 
-// LD_PRELOAD has no quoting, so a path with a space or a colon is reached through a link.
+// LD_PRELOAD has no quoting, so a path with a space, a colon or a token is reached through a link.
 std::string link_with_plain_name(const std::string& library) {
   StateDirectory state = StateDirectory::for_client();
   if (!state.allows_agent_on_demand() || !is_preloadable(state.path())) {
@@ -61,13 +63,30 @@ std::string link_with_plain_name(const std::string& library) {
 
 std::string installed_quota_library() { return installed_library(kQuotaLibrary); }
 
-std::string preloadable_quota_library() {
-  const std::string path = installed_quota_library();
+std::string loadable_quota_library() {
+  std::string path = installed_quota_library();
   if (const auto why = why_unloadable(path)) {
     throw Error(Code::kSystem, fmt::format("cannot load the quota library {}: {}", path, *why),
                 "make it readable or reinstall gpuslice, since no limit would hold without it");
   }
+  return path;
+}
+
+std::string preloadable_quota_library() {
+  const std::string path = loadable_quota_library();
   return is_preloadable(path) ? path : link_with_plain_name(path);
+}
+
+std::optional<std::string> searchable_library_directory() {
+  std::string directory = parent_path(installed_quota_library());
+  const auto is_anothers = [](const std::string& name) {
+    return name.find(".so") != std::string::npos && !name.starts_with("libgpuslice");
+  };
+  if (directory.find_first_of(":;$\n") != std::string::npos ||
+      std::ranges::any_of(list_directory(directory), is_anothers)) {
+    return std::nullopt;
+  }
+  return directory;
 }
 
 bool has_lost_quota_library(const Process& process, const Environment& environment) {

@@ -15,9 +15,13 @@ inline constexpr std::string_view kPreloadSeparators = ": ";
 // Where it should be. Nothing is checked.
 std::string installed_quota_library();
 
-// The same, as LD_PRELOAD can name it. The loader skips a library that it cannot load and runs the
-// job unlimited, so this throws unless this user can load it.
+// The loader skips a library that it cannot load and runs the job unlimited, so this throws unless
+// this user can load it.
+std::string loadable_quota_library();
+// The same, as LD_PRELOAD can name it.
 std::string preloadable_quota_library();
+// Its directory, if LD_LIBRARY_PATH can name that, and a job would find no other library there.
+std::optional<std::string> searchable_library_directory();
 
 // Whether the process, which has that environment, was to preload the library and runs without it.
 // It reads /proc, and so can block.

@@ -21,8 +21,9 @@ namespace gpuslice::ledger {
 
 inline constexpr std::uint64_t kVersion = 1;
 
-// A slice's ledger is made by the agent and holds terms. A standalone one only counts, for
-// processes that take their limits from the environment; it starts as a file full of zeros.
+// A slice's ledger is made by the agent and holds terms. A standalone one is for processes that
+// take their limits from the environment. It starts as a file full of zeros, and its first terms,
+// unsealed, have the limits of the latest process that came with any.
 enum class Format : std::uint64_t {
   kSlice = 0x65'63'69'6c'73'67 | kVersion << 48,       // "gslice"
   kStandalone = 0x65'6e'6f'6c'61'67 | kVersion << 48,  // "galone"
@@ -67,7 +68,6 @@ struct alignas(64) GpuRecord {
   std::atomic<std::uint64_t> needed_memory;
   alignas(64) std::atomic<std::uint64_t> busy_ns;
   HeldTime held;  // in what was padding, so a ledger from before it was kept has zeros
-  std::atomic<std::uint32_t> compute_limit;  // standalone only: the latest; it was padding too
   alignas(64) std::array<std::byte, kPacingSize> pacing;  // the pacer's; starts as zeros
 };
 

@@ -113,9 +113,13 @@ std::size_t View::slots_used() const {
   return std::min<std::size_t>(head().slots_used, kMaxProcesses);
 }
 
+bool View::has_members() {
+  return find_lock(descriptor(), slot_bytes(0, kMaxProcesses)).has_value();
+}
+
 Status View::join() {
   // A file that has outlived a reboot is full of pulses that the kernel never got to stop.
-  if (!find_lock(descriptor(), slot_bytes(0, kMaxProcesses))) tally_others(0, Scrutiny::kLocks);
+  if (!has_members()) tally_others(0, Scrutiny::kLocks);
 
   // Trying a lock costs as much as there are locks, so try the slots that look empty first.
   int anchor_fd = -1;

@@ -80,6 +80,9 @@ class View {
   // How many live processes of the job, this one included, have a context on a GPU.
   std::size_t count_users_of(std::size_t gpu) const;
 
+  // Whether any process has a slot. It is for one that has none.
+  bool has_members();
+
   bool is_open() const { return layout_ != nullptr; }
   bool has_slot() const { return slot_ != kNoSlot; }
   const char* path() const { return path_.data(); }

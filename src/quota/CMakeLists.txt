@@ -7,7 +7,7 @@ add_library(quota_core OBJECT
   mps_commands.cc own_mps.cc real.cc shown.cc source.cc start.cc
   hooks/arrays.cc hooks/code.cc hooks/contexts.cc hooks/graphs.cc hooks/launches.cc
   hooks/launch_timings.cc hooks/lookup.cc hooks/memory.cc hooks/nvml.cc hooks/nvml_processes.cc
-  hooks/pools.cc hooks/virtual_memory.cc)
+  hooks/pools.cc hooks/virtual_memory.cc hooks/ways_out.cc)
 target_compile_options(quota_core PRIVATE
   -fno-exceptions $<$<COMPILE_LANGUAGE:CXX>:-fno-rtti> -fno-plt -fno-semantic-interposition -fno-stack-protector
   -U_FORTIFY_SOURCE -U_GLIBCXX_ASSERTIONS -D_GLIBCXX_NO_ASSERTIONS

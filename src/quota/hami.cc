@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include "ledger/locks.h"
 #include "quota/log.h"
 #include "quota/runtime.h"
 
@@ -18,6 +19,12 @@ constexpr const char* kComputeVariable = "CUDA_DEVICE_SM_LIMIT";
 constexpr const char* kPolicyVariable = "GPU_CORE_UTILIZATION_POLICY";
 constexpr const char* kLedgerVariable = "CUDA_DEVICE_MEMORY_SHARED_CACHE";
 constexpr const char* kDefaultLedger = "/tmp/cudevshr.cache";
+
+constexpr const char* kOverrideFile = "/overrideEnv";
+// What HAMi-core reads besides, or HAMi's device plugin sets for it.
+constexpr std::array kIgnoredVariables{"ACTIVE_OOM_KILLER",  "CUDA_DISABLE_CONTROL",
+                                       "CUDA_OVERSUBSCRIBE", "CUDA_REDIRECT",
+                                       "CUDA_TASK_PRIORITY", "RECORD_KERNEL_INTERVAL"};
 
 using Limits = std::array<std::uint64_t, ledger::kMaxGpus>;
 using Parser = std::optional<std::uint64_t> (*)(std::string_view);
@@ -119,6 +126,25 @@ bool is_hami_state(const char* path) {
   return found;
 }
 
+bool is_in_use(const char* path) {
+  const int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY | O_NOFOLLOW);
+  if (fd < 0) return false;
+  const bool found =
+      ledger::find_lock(fd, ledger::slot_bytes(0, ledger::kMaxProcesses)).has_value();
+  close(fd);
+  return found;
+}
+
+bool is_limit(std::string_view entry) {
+  return (entry.starts_with(kMemoryVariable) || entry.starts_with(kComputeVariable)) &&
+         !entry.ends_with('=');
+}
+
+bool is_pacing_disabled() {
+  const char* policy = variable(kPolicyVariable);
+  return policy != nullptr && strcasecmp(policy, "disable") == 0;
+}
+
 }  // namespace
 
 std::optional<std::uint64_t> parse_size(std::string_view text) {
@@ -143,11 +169,9 @@ std::optional<std::uint64_t> parse_percent(std::string_view text) {
 
 bool is_wanted() {
   for (char** entry = __environ; entry != nullptr && *entry != nullptr; ++entry) {
-    const std::string_view text = *entry;
-    const bool is_ours = text.starts_with(kMemoryVariable) || text.starts_with(kComputeVariable);
-    if (is_ours && !text.ends_with('=')) return true;
+    if (is_limit(*entry)) return true;
   }
-  return variable(kLedgerVariable) != nullptr;
+  return variable(kLedgerVariable) != nullptr || is_in_use(ledger_path().data());
 }
 
 bool read_terms(ledger::Terms& terms) {
@@ -164,6 +188,45 @@ bool read_terms(ledger::Terms& terms) {
     terms.gpus[ordinal].compute = compute[ordinal] < ledger::kWholeCompute ? compute[ordinal] : 0;
   }
   return true;
+}
+
+void take_jobs_limits(ledger::View& view, ledger::Terms& terms) {
+  if (!view.has_members()) return;
+  for (std::size_t ordinal = 0; ordinal < ledger::kMaxGpus; ++ordinal) {
+    ledger::GpuTerms& left = view.head().terms[0].terms.gpus[ordinal];
+    ledger::GpuTerms& own = terms.gpus[ordinal];
+    const std::uint64_t memory = std::atomic_ref(left.memory_limit);
+    const std::uint32_t compute = std::atomic_ref(left.compute);
+    if (own.memory_limit == ledger::kUncapped && memory != 0) own.memory_limit = memory;
+    if (own.compute == 0 && compute < ledger::kWholeCompute && !is_pacing_disabled()) {
+      own.compute = compute;
+    }
+  }
+}
+
+void leave_limits(ledger::View& view, const ledger::Terms& terms) {
+  for (std::size_t ordinal = 0; ordinal < ledger::kMaxGpus; ++ordinal) {
+    ledger::GpuTerms& left = view.head().terms[0].terms.gpus[ordinal];
+    std::atomic_ref(left.memory_limit).store(terms.gpus[ordinal].memory_limit);
+    std::atomic_ref(left.compute).store(terms.gpus[ordinal].compute);
+  }
+}
+
+void name_ignored(bool in_slice) {
+  for (const char* name : kIgnoredVariables) {
+    if (variable(name) == nullptr) continue;
+    log(Level::kWarning, "%s is ignored: this library does not have that part of HAMi-core", name);
+  }
+  if (access(kOverrideFile, F_OK) == 0) {
+    log(Level::kWarning, "%s is ignored: put its variables in the environment", kOverrideFile);
+  }
+  for (char** entry = __environ; in_slice && entry != nullptr && *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    if (!is_limit(text) && !text.starts_with(kLedgerVariable) && !text.starts_with(kPolicyVariable))
+      continue;
+    log(Level::kWarning, "%.*s is ignored: in a slice, the slice's limits hold",
+        static_cast<int>(std::strcspn(*entry, "=")), *entry);
+  }
 }
 
 ledger::Text<PATH_MAX> ledger_path() {

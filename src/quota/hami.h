@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-#include "ledger/terms.h"
+#include "ledger/view.h"
 
 namespace gpuslice::quota::hami {
 
@@ -15,12 +15,20 @@ std::optional<std::uint64_t> parse_size(std::string_view text);
 // In hundredths of a percent.
 std::optional<std::uint64_t> parse_percent(std::string_view text);
 
-// Whether any of the variables asks for a limit or a ledger.
+// Whether any of the variables asks for a limit or a ledger, or a job runs on the default ledger.
 bool is_wanted();
 
 // Fills in all of the terms but the GPUs' count and UUIDs, by CUDA ordinal. If a variable cannot be
 // read, says so on stderr and returns false.
 [[nodiscard]] bool read_terms(ledger::Terms& terms);
+
+// A supervisor may hand on the library and drop the variables. So where `terms` have no limit they
+// take the running job's, as under HAMi-core. That is what its processes have left in the ledger.
+void take_jobs_limits(ledger::View& view, ledger::Terms& terms);
+void leave_limits(ledger::View& view, const ledger::Terms& terms);
+
+// Says on stderr which of HAMi's settings are here and have no effect.
+void name_ignored(bool in_slice);
 
 ledger::Text<PATH_MAX> ledger_path();
 

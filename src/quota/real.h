@@ -30,6 +30,10 @@ enum class Loading { kIfNeeded, kNever };
 // A function of libcuda or, if its name begins with "nvml", of NVML. Null if there is none.
 void* find_real(const char* name, Loading loading);
 
+// Whether that function is loaded, and no library between the one that holds the address `caller`
+// and the function's own has another of its name.
+bool is_real_next_after(const void* caller, const char* name);
+
 template <std::size_t kSize>
 struct FunctionName {
   consteval FunctionName(const char (&name)[kSize]) { std::copy_n(name, kSize, text); }

@@ -6,7 +6,7 @@
 //   imports.txt; the link fails on anything else.
 // - Failure is a CUresult and a line on stderr. Leave errno, signals, umask and stdout alone.
 // - Do nothing until the program calls CUDA or NVML, unless it is MPS's control program
-//   (own_mps.cc).
+//   (own_mps.cc), or is about to leave its slice behind (hooks/ways_out.cc).
 #pragma once
 
 #include <sys/mman.h>

@@ -15,13 +15,54 @@ namespace {
 
 using ledger::Status;
 
+// Whether the directory that holds the slices is there, and only this one is missing.
+bool sees_other_slices(const char* directory) {
+  std::string_view parent = directory;
+  while (!parent.empty() && parent.back() != '/') parent.remove_suffix(1);
+  ledger::Text<PATH_MAX> path;
+  std::snprintf(path.data(), path.size(), "%.*s", static_cast<int>(parent.size()), parent.data());
+  return access(path.data(), F_OK) == 0;
+}
+
+// A new slice mends only what has happened to this one, and not how the job was started.
+const char* remedy_for(Status status, int error) {
+  const char* directory = slice_directory();
+  if (directory == nullptr) {
+    return "point CUDA_DEVICE_MEMORY_SHARED_CACHE at a new file that the job can write";
+  }
+  const bool is_missing = status == Status::kSystemError && error == ENOENT;
+  const bool is_mounted = std::strcmp(directory, ledger::kContainerSlice) == 0;
+  if (is_mounted && (is_missing || status == Status::kClosed)) {
+    return "give the container a gpuslice.io device, under a runtime that runs OCI hooks, or keep "
+           "it in the foreground of 'gpuslice run'";
+  }
+  if (is_missing && !sees_other_slices(directory)) {
+    return "its agent's directory is not there; a process that runs on another machine, or in a "
+           "container, needs a slice there";
+  }
+  if (status == Status::kOtherVersion) return "use the library of the release that the agent is of";
+  if (status == Status::kDamaged) return "start the job again in a new slice";
+  if (status == Status::kClosed || is_missing) {
+    return "start the job again in a new slice, with a command that lasts until the job is done";
+  }
+  switch (error) {
+    case EACCES:
+    case EPERM:
+      return "the slice is another user's; change the user before 'gpuslice run', and not after";
+    case EROFS:
+      return "mount it so that it can be written";
+    default:
+      return "try again when that has passed";
+  }
+}
+
+}  // namespace
+
 const char* slice_directory() {
   if (access(ledger::kContainerSlice, F_OK) == 0) return ledger::kContainerSlice;
   const char* directory = secure_getenv(ledger::kSliceVariable);
   return directory != nullptr && *directory != '\0' ? directory : nullptr;
 }
-
-}  // namespace
 
 constinit Source source;
 
@@ -93,7 +134,10 @@ void Source::leave() {
 
 CUresult Source::read_terms(ledger::Terms& terms) {
   if (origin_ == Origin::kHami) {
-    return hami::read_terms(terms) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+    if (!hami::read_terms(terms)) return CUDA_ERROR_INVALID_VALUE;
+    const KeepErrno keep;
+    hami::take_jobs_limits(view_, terms);
+    return CUDA_SUCCESS;
   }
   return explain(view_.read_terms(terms) ? Status::kOk : Status::kDamaged);
 }
@@ -112,10 +156,7 @@ CUresult Source::explain(Status status, const char* path) const {
   if (status == Status::kOk) return CUDA_SUCCESS;
   const KeepErrno keep;
   const int error = errno;
-  const char* remedy =
-      slice_directory() != nullptr
-          ? "start the job again in a new slice"
-          : "point CUDA_DEVICE_MEMORY_SHARED_CACHE at a new file that the job can write";
+  const char* remedy = remedy_for(status, error);
   switch (status) {
     case Status::kClosed:
       log(Level::kError, "the slice of ledger %s has ended; %s", path, remedy);

@@ -13,6 +13,9 @@ enum class Origin {
   kHami,
 };
 
+// The directory of the slice that this process is in, or null. That slice may have ended.
+const char* slice_directory();
+
 // There is one, and a forked child inherits it without the slot. Failures are explained on stderr.
 class Source {
  public:

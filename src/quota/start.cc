@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <cstring>
 
+#include "quota/hami.h"
 #include "quota/log.h"
 #include "quota/own_mps.h"
 #include "quota/pace/pacer.h"
@@ -23,6 +24,7 @@ struct Outcome {
   std::atomic<bool> is_unlimited = false;
   std::atomic<CUresult> failure = CUDA_SUCCESS;
   CUresult reported_mps_error = CUDA_SUCCESS;
+  bool has_named_ignored = false;
 };
 
 constinit Outcome outcome;
@@ -149,6 +151,9 @@ CUresult Process::start(unsigned flags) {
 CUresult Process::start_once(unsigned flags) {
   if (outcome.failure != CUDA_SUCCESS) return outcome.failure;
   if (running() != nullptr) return REAL(cuInit)(flags);
+  if (!std::exchange(outcome.has_named_ignored, true)) {
+    hami::name_ignored(source.origin() == Origin::kSlice);
+  }
   if (source.origin() == Origin::kNone) {
     const CUresult result = REAL(cuInit)(flags);
     outcome.is_unlimited = result == CUDA_SUCCESS;
@@ -157,6 +162,8 @@ CUresult Process::start_once(unsigned flags) {
 
   ledger::Terms terms;
   if (const CUresult error = source.read_terms(terms)) return error;
+  // Before it joins, so that whoever finds it there finds its limits too.
+  if (source.origin() == Origin::kHami) hami::leave_limits(source.view(), terms);
   if (const CUresult error = source.join()) return error;
   mover::await_room(terms);
   const Selection selection = select_own_gpus(terms);

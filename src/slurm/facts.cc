@@ -56,7 +56,9 @@ JobFacts facts_of_task() {
       sees_gpus || number("SLURM_GPUS_ON_NODE") > 0 || number("SLURM_SHARDS_ON_NODE") > 0;
   job.seems_to_have_share = sees_gpus && variable("SLURM_GPUS_ON_NODE") &&
                             (job.percentage || variable("SLURM_SHARDS_ON_NODE"));
-  job.tasks = static_cast<int>(split(variable("SLURM_GTIDS").value_or("0"), ',').size());
+  // The SPANK plugin asks before Slurm has listed the tasks, and gives their count.
+  const auto listed = static_cast<int>(split(variable("SLURM_GTIDS").value_or("0"), ',').size());
+  job.tasks = std::max(1, number("GPUSLICE_STEP_TASKS").value_or(listed));
   return job;
 }
 

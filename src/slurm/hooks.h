@@ -10,5 +10,8 @@ int epilog();
 
 // As the job's user, with the user's environment. Any status but 0 fails the task.
 int task_prolog();
+// The same for a whole step, on behalf of the SPANK plugin, which gives the step's variables on
+// stdin.
+int step_prolog();
 
 }  // namespace gpuslice::slurm

@@ -12,6 +12,7 @@ int run_hook() {
   if (context == "prolog_slurmd") return prolog();
   if (context == "epilog_slurmd") return epilog();
   if (context == "prolog_task") return task_prolog();
+  if (context == "gpuslice_spank_step") return step_prolog();
   throw Error(Code::kInvalid, "this program is for slurmd to run, as Prolog, Epilog and TaskProlog",
               "'gpuslice doctor --slurm' prints the lines for slurm.conf");
 }

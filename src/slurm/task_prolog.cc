@@ -83,4 +83,14 @@ int task_prolog() {
   }
 }
 
+int step_prolog() {
+  std::string block;
+  for (int byte = 0; (byte = std::getchar()) != EOF;) block += static_cast<char>(byte);
+  for (const std::string& entry : split(block, '\0')) {
+    const std::size_t equals = entry.find('=');
+    if (equals != entry.npos) setenv(entry.substr(0, equals).c_str(), &entry[equals + 1], 1);
+  }
+  return task_prolog();
+}
+
 }  // namespace gpuslice::slurm

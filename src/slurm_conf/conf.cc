@@ -47,7 +47,7 @@ std::vector<std::string> included_files(std::string pattern, const std::string& 
     if (cluster && at != pattern.npos) pattern.replace(at, 2, lower_case(*cluster));
   }
   if (!pattern.starts_with('/')) pattern = parent_path(from) + "/" + pattern;
-  if (pattern.find('*') == pattern.npos) return {pattern};
+  if (pattern.find_first_of("*?[") == pattern.npos) return {pattern};
   glob_t found{};
   glob(pattern.c_str(), 0, nullptr, &found);
   std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
@@ -83,6 +83,27 @@ void read_into(std::vector<Line>& lines, const std::string& path, int depth) {
   }
 }
 
+void read_plugins_into(std::vector<Plugin>& plugins, const std::string& path, int depth) {
+  const auto contents = read_file(path, kLargestFile);
+  if (!contents && errno != ENOENT) throw_errno("read", path);
+  int number = 0;
+  for (const std::string& line : split(contents.value_or(""), '\n')) {
+    const std::string place = fmt::format("{} line {}", path, ++number);
+    const std::vector<std::string> parts = words(without_comment(line));
+    if (parts.size() < 2) continue;
+    if (const std::string kind = lower_case(parts[0]); kind != "include") {
+      plugins.push_back({place, kind != "optional", parts[1], {parts.begin() + 2, parts.end()}});
+      continue;
+    }
+    if (depth == kDeepestInclude) {
+      throw Error(Code::kInvalid, place + " includes files without end", "remove that include");
+    }
+    for (const std::string& file : included_files(parts[1], path, {})) {
+      read_plugins_into(plugins, file, depth + 1);
+    }
+  }
+}
+
 }  // namespace
 
 bool Line::begins_with(std::string_view key) const {
@@ -101,6 +122,12 @@ std::vector<Line> read_conf(const std::string& path) {
   std::vector<Line> lines;
   read_into(lines, absolute_path(path), 0);
   return lines;
+}
+
+std::vector<Plugin> read_plugstack(const std::string& path) {
+  std::vector<Plugin> plugins;
+  read_plugins_into(plugins, absolute_path(path), 0);
+  return plugins;
 }
 
 bool has_item(std::string_view list, std::string_view item) {

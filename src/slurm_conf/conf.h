@@ -21,6 +21,18 @@ struct Line {
 // The lines of a file and of those that it includes. Throws an Error if one cannot be read.
 std::vector<Line> read_conf(const std::string& path);
 
+// A line of plugstack.conf.
+struct Plugin {
+  std::string place;
+  bool is_required = false;
+  std::string path;
+  std::vector<std::string> arguments;
+};
+
+// The SPANK plugins in a file and in those that it includes, in the order in which Slurm calls
+// them. None if there is no such file.
+std::vector<Plugin> read_plugstack(const std::string& path);
+
 // Whether a list with commas in it has that item, in any case.
 bool has_item(std::string_view list, std::string_view item);
 

@@ -150,17 +150,17 @@ std::vector<Line> Node::lines_of(std::string_view kind) const {
 }
 
 // What a line says for this node by name outweighs what one says for all.
-bool Node::detects_gpus() const {
+std::string Node::detection() const {
   std::optional<std::string> method;
   for (const Line& line : gres_lines_) {
     const auto value = line.get("AutoDetect");
     if (value && (!method || line.get("NodeName"))) method = value;
   }
-  return lower_case(method.value_or("off")) != "off";
+  return lower_case(method.value_or("off"));
 }
 
-// An ID is a position in gres.conf's list of files, except that what slurmd detects is put in PCI
-// order, which is NVML's.
+// An ID is a position in gres.conf's list of files, except that what slurmd detects is sorted. With
+// NVML's help that is in PCI order, which is NVML's. AutoDetect=nvidia learns only the files.
 std::vector<const GpuStatus*> Node::gpus_by_id(std::span<const GpuStatus> present) const {
   std::vector<const GpuStatus*> gpus;
   for (const Line& line : lines_of("gpu")) {
@@ -185,7 +185,11 @@ std::vector<const GpuStatus*> Node::gpus_by_id(std::span<const GpuStatus> presen
     return std::vector<const GpuStatus*>(
         std::clamp<std::int64_t>(count_of("gpu"), std::ssize(gpus), 1024));
   }
-  std::ranges::sort(gpus, {}, &GpuStatus::index);
+  if (detection() == "nvidia") {
+    std::ranges::stable_sort(gpus, {}, &GpuStatus::minor);
+  } else {
+    std::ranges::sort(gpus, {}, &GpuStatus::index);
+  }
   return gpus;
 }
 

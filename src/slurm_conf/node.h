@@ -40,7 +40,7 @@ class Node {
   bool shares_gpus() const { return may_have("mps") || may_have("shard"); }
   // The lines of gres.conf that give the node some of those.
   std::vector<Line> lines_of(std::string_view kind) const;
-  bool detects_gpus() const;
+  bool detects_gpus() const { return detection() != "off"; }
 
   // The GPUs by Slurm's IDs, chosen from `present`, which is in NVML's order. One that the driver
   // does not have is null.
@@ -49,6 +49,7 @@ class Node {
   std::int64_t shards_of(const GpuStatus& gpu, std::span<const GpuStatus* const> gpus) const;
 
  private:
+  std::string detection() const;  // AutoDetect=, in lower case
   void find_definition(const std::optional<std::string>& name);
 
   std::vector<Line> slurm_lines_;

@@ -164,3 +164,44 @@ def test_an_agent_that_lets_users_take_gpus_behind_slurms_back(doctor, tmp_path)
         Agent(other, tmp_path).wait_until_ready()
         result = doctor(GPUSLICE_STATE_DIR=other.state_dir)
     assert_finds(result, "problem", "take GPUs from Slurm's jobs", LIMITS)
+
+
+@pytest.mark.parametrize("lines", ["", GRES_CONF.replace("[0-3]", "[2,3,0,1]")])
+def test_autodetect_nvidia_numbers_gpus_by_their_files(doctor, lines):
+    result = doctor(SLURM_CONF.replace("mps", "shard"), f"AutoDetect=nvidia\n{lines}")
+    assert_finds(result, "ok", "nvidia-smi's 3,2,1,0")
+
+
+NO_HOOKS = re.sub(".*=HOOK\n", "", SLURM_CONF)
+OURS = "required DIR/spank_gpuslice.so HOOK"
+PYXIS = "include plugstack.conf.d/*"
+
+
+@pytest.mark.parametrize(
+    ("slurm", "plugins", "level", "texts"),
+    [
+        (NO_HOOKS, [f"{OURS}\r", f"# {PYXIS}"], "ok", ["line 1 runs gpuslice-slurm as a SPANK"]),
+        (SLURM_CONF, [PYXIS], "problem", ["pyxis.conf line 1", "TaskProlog makes", "cc -shared"]),
+        (SLURM_CONF, [OURS], "problem", ["both the TaskProlog and the plugin"]),
+        (NO_HOOKS, [PYXIS, OURS], "problem", ["Pyxis comes before", "move"]),
+        (NO_HOOKS, [OURS.replace("required", "optional")], "problem", ["is optional"]),
+        (NO_HOOKS, [OURS.replace("DIR", "/gone")], "problem", ["not there", "cc -shared"]),
+        (NO_HOOKS, [OURS.replace("HOOK", "/bin/true")], "problem", ["runs /bin/true"]),
+        (NO_HOOKS + "PlugStackConfig=/gone\n", [OURS], "problem", ["there is no Prolog"]),
+        (SLURM_CONF, ["include plugstack.conf"], "problem", ["without end"]),
+        (SLURM_CONF, ["required tmp.so mount=/dev/shm"], "warning", ["private /dev/shm"]),
+        (SLURM_CONF + "JobContainerType=job_container/tmpfs\n", [], "warning", ["private /dev/shm"]),
+    ],
+)
+def test_plugstack_conf_and_the_traps_of_containers(doctor, tmp_path, slurm, plugins, level, texts):
+    (tmp_path / "spank_gpuslice.so").touch()
+    (tmp_path / "plugstack.conf.d").mkdir()
+    (tmp_path / "plugstack.conf.d/pyxis.conf").write_text("required spank_pyxis.so\n")
+    text = "\n".join(plugins).replace("HOOK", str(public_build() / "bin/gpuslice-slurm"))
+    (tmp_path / "plugstack.conf").write_text(text.replace("DIR", str(tmp_path)))
+    assert_finds(doctor(slurm), level, *texts)
+
+
+def test_a_job_container_that_leaves_dev_shm_alone_is_no_trap(doctor, tmp_path):
+    (tmp_path / "job_container.conf").write_text("BasePath=/scratch\nDirs=/tmp\n")
+    assert_well(doctor(SLURM_CONF + "JobContainerType=job_container/tmpfs\n"))

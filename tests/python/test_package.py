@@ -62,7 +62,7 @@ def test_the_command_on_path_adds_nothing_to_what_a_job_inherits(venv, probe, ma
     def inherited(program):
         run = ("run", "--memory=1G", "--mode=isolated", "--", *probe)
         out = m.run(program, *run, env={"LANG": "C", "LC_ALL": None}, check=True).stdout
-        return [line for line in out.splitlines() if not line.startswith("GPUSLICE_SLICE=")]
+        return [line for line in out.splitlines() if "/slices/" not in line]
 
     assert inherited(venv / "bin/gpuslice") == inherited(bundled)
 

@@ -1,5 +1,6 @@
 """With no agent, HAMi-core's variables give the same limits."""
 
+import re
 import stat
 import struct
 
@@ -89,3 +90,25 @@ def test_the_variables_cannot_raise_a_slices_limit(host, new_slice, tmp_path):
     job = new_slice(host, GiB).job(**variables).init()
     assert job.meminfo() == (GiB, GiB)
     assert job.try_alloc(2 * GiB) == OOM
+
+
+def test_a_process_without_limits_takes_those_of_a_job_only_while_that_runs(host, hami):
+    limited = hami(host)
+    first = limited.job(**{f"{LIMIT}_0": "1g"}).init()
+    watcher = limited.job()
+    assert watcher.ok("nvmlDeviceGetMemoryInfo", watcher.nvml_device(), Out("3Q"))[0] == GiB
+    second = limited.job().init()
+    assert first.exit() == 0
+    third = limited.job().init()
+    assert [job.try_alloc(2 * GiB) for job in (second, third)] == [OOM, OOM]
+    assert [second.exit(), third.exit()] == [0, 0]
+    assert limited.job().init().try_alloc(2 * GiB) == 0
+
+
+def test_each_variable_that_is_ignored_is_named(host, hami, new_slice):
+    names = ["ACTIVE_OOM_KILLER", "CUDA_DISABLE_CONTROL", "CUDA_OVERSUBSCRIBE", "CUDA_REDIRECT"]
+    names += ["CUDA_TASK_PRIORITY", "RECORD_KERNEL_INTERVAL"]
+    limits = {f"{LIMIT}_0": "1g", "CUDA_DEVICE_SM_LIMIT": "50"}
+    for limited, also in ((hami(host), []), (new_slice(host, GiB), list(limits))):
+        limited.job(**dict.fromkeys(names, 1), **limits).init().ok("cuInit", 0)
+        assert sorted(re.findall(r"(\w+) is ignored", limited.stderr())) == sorted(names + also)

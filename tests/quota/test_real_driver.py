@@ -11,6 +11,7 @@ import pytest
 from support import BUILD, LIB, ROOT, require
 
 LIBRARY = LIB / "libgpuslice-quota.so"
+OTHER_EXPORTS = {"dlsym", "__asan_default_options", "setuid", "seteuid", "setreuid", "setresuid"}
 SUSPICIOUS = re.compile(
     "Alloc|Create|Launch|Load|Instantiate|Upload|Import|IpcOpen|Reserve|Clone|Restore|Prefetch"
     "|MemMap|MapBuffer|MapResources|Bind|AddNode|(Host|GL|Graphics.*)Register|LinkAdd"
@@ -95,7 +96,7 @@ def test_the_newest_driver_has_every_function_that_is_hooked():
     driver = BUILD / "deps/driver-595/cuda-compat/libcuda.so.1"
     require(driver.exists(), "needs deps/test-driver-595.conda")
     nvml = BUILD / "deps/driver-595/targets/x86_64-linux/lib/stubs/libnvidia-ml.so"
-    assert exports(LIBRARY) - exports(driver) - exports(nvml) == {"dlsym", "__asan_default_options"}
+    assert exports(LIBRARY) - exports(driver) - exports(nvml) == OTHER_EXPORTS
 
 
 RUNTIME_CLIENT = """

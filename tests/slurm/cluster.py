@@ -19,7 +19,9 @@ from support.machine import FOREIGN_VARIABLES
 
 ALICE, BOB = 61001, 61002
 GPUS = 12
-PACKAGES = BUILD / "deps/slurm"
+RELEASE = os.environ.get("TEST_SLURM_RELEASE", "22.05")  # Debian 12's; or 24.11, Debian 13's
+PACKAGES = BUILD / ("deps/slurm" if RELEASE == "22.05" else f"deps/slurm-{RELEASE}")
+HEADERS = (BUILD / "deps/spank" if RELEASE == "22.05" else PACKAGES) / "usr/include"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 HIERARCHIES = ("devices", "freezer")
 
@@ -41,13 +43,11 @@ MessageTimeout=60
 ReturnToService=0
 KillWait=1
 PrologEpilogTimeout=120
-Prolog={dir}/prolog
-Epilog={dir}/epilog
-TaskProlog={dir}/taskprolog
 GresTypes=gpu,{sharing}
 NodeName=n1 NodeAddr=127.0.0.1 CPUs=64 Gres=gpu:sim:{gpus},{sharing}:{shares}
 PartitionName=all Nodes=n1 Default=YES
 """
+HOOKS = "Prolog={dir}/prolog\nEpilog={dir}/epilog\nTaskProlog={dir}/taskprolog\n"
 GRES_CONF = {
     "mps": "Name=gpu Type=sim File={dir}/nvidia[0-11]\nName=mps Count=1200 Flags=all_sharing\n",
     "shard": "Name=gpu Type=sim File={dir}/nvidia[0-11]\n",
@@ -58,7 +58,9 @@ class Cluster:
     """Leaving its `with` block ends every process in it.
 
     Minor numbers run against NVML's order and CUDA's differs from both, so Slurm's GPU `n` is
-    NVML's `11 - n`. A GPU has 100 of mps, or 4 shards.
+    NVML's `11 - n`. A GPU has 100 of mps, or 4 shards. `plugins` are the sources of SPANK plugins,
+    which take the place of the three hooks. With `detectable`, the node has the files in which
+    AutoDetect=nvidia finds GPUs.
     """
 
     def __init__(
@@ -71,6 +73,8 @@ class Cluster:
         shares: int | None = None,
         agent: str = "",
         constrain_devices: bool = False,
+        plugins: Sequence[Path] = (),
+        detectable: bool = False,
     ) -> None:
         require_root()
         require((PACKAGES / "usr/bin/srun").exists(), "needs Slurm: run tools/install-deps test")
@@ -86,12 +90,15 @@ class Cluster:
             values = {"dir": self.dir, "sharing": sharing, "gpus": gpus, "shares": shares}
             self._write_files(
                 {
-                    "slurm.conf": (SLURM_CONF + conf).format(**values),
+                    "slurm.conf": (SLURM_CONF + ("" if plugins else HOOKS) + conf).format(**values),
                     "gres.conf": (gres or GRES_CONF[sharing]).format(**values),
                     "cgroup.conf": "CgroupPlugin=cgroup/v1\nConstrainDevices=yes\n",
                     "agent.yaml": f"gpuslice: {{{agent}}}",
                 }
             )
+            self._build_plugins(plugins)
+            if detectable:
+                (self.dir / "detectable").touch()
             self._boot(HIERARCHIES if constrain_devices else ())
             self._stack = self._stack.pop_all()
 
@@ -116,6 +123,17 @@ class Cluster:
         for hook in ("prolog", "epilog", "taskprolog"):
             self.set_hook(hook)
 
+    def _build_plugins(self, sources: Sequence[Path]) -> None:
+        lines = []
+        for source in sources:
+            require((HEADERS / "slurm/spank.h").exists(), "needs spank.h: run tools/install-deps test")
+            library = self.dir / f"{source.stem}.so"
+            build = ["cc", "-shared", "-fPIC", "-o", library, source]
+            subprocess.run([*build, "-Wall", "-Wextra", "-Werror", "-isystem", HEADERS], check=True)
+            program = self.dir / "enroot" if "pyxis" in source.stem else self.bin / "gpuslice-slurm"
+            lines.append(f"required {library} {program}\n")
+        (self.dir / "plugstack.conf").write_text("".join(lines))
+
     def _make_cgroup(self, hierarchy: str) -> Path:
         require_cgroup_v1(hierarchy)
         lines = (line.split(":") for line in Path("/proc/self/cgroup").read_text().splitlines())
@@ -135,6 +153,7 @@ class Cluster:
             Path(__file__).with_name("boot.sh"),
             self.dir,
             BUILD,
+            PACKAGES,
             *hierarchies,
         ]
         env = {k: v for k, v in os.environ.items() if not k.startswith(FOREIGN_VARIABLES)}
@@ -219,6 +238,13 @@ class Cluster:
             new.write_text(f"#!/bin/sh\nPATH={SYSTEM_PATH} HOOK={program}\n{script}\n")
             new.chmod(0o755)
         new.rename(self.dir / hook)
+
+    def own_etc(self) -> None:
+        """Makes changes to /etc the node's alone."""
+        layers = "lowerdir=/etc,upperdir=/run/etc,workdir=/run/etc.work"
+        self.run("mkdir", "/run/etc", "/run/etc.work")
+        self.run("cp", self.dir / "passwd", self.dir / "group", "/run/etc")
+        self.run("mount", "-t", "overlay", "-o", layers, "overlay", "/etc")
 
     def replace_scontrol(self, script: str) -> None:
         (self.dir / "scontrol").write_text(f"#!/bin/sh\n{script}\n")

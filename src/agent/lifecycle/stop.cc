@@ -30,12 +30,6 @@ Fd stderr_of(const Process& process) {
   return process.alive() ? std::move(opened) : Fd();
 }
 
-bool write_to_stderr_of(const Process& process, const std::string& line) {
-  const Fd stream = stderr_of(process);
-  return stream && Deadline(1s).wait_for(stream.get(), POLLOUT) &&
-         write(stream.get(), line.data(), line.size()) > 0;
-}
-
 }  // namespace
 
 bool stop_processes(const StopOrder& order) {
@@ -87,7 +81,14 @@ bool stop_processes(const StopOrder& order) {
 
 void tell_job(const Slice& slice, const Process& process, const std::string& text) {
   const std::string line = fmt::format("gpuslice: {}\n", printable(text));
-  if (!slice.leader || !write_to_stderr_of(*slice.leader, line)) write_to_stderr_of(process, line);
+  std::set<FileIdentity> told;
+  for (const Process& listener : {slice.leader.value_or(process), process}) {
+    const Fd stream = stderr_of(listener);
+    if (stream && told.insert(identity_of(stream)).second &&
+        Deadline(1s).wait_for(stream.get(), POLLOUT)) {
+      std::ignore = write(stream.get(), line.data(), line.size());
+    }
+  }
 }
 
 void stop_own_mps(const Slice& ended, const std::vector<Process>& known_servers) {

@@ -20,8 +20,8 @@ bool stop_processes(const StopOrder& order);
 // Ends the MPS daemons and servers that a job started for itself and has left running.
 void stop_own_mps(const Slice& ended, const std::vector<Process>& known_servers);
 
-// Writes a line to the job's own stderr: its leader's or, failing that, that of `process`. It does
-// nothing where neither can be reached, or has room for the line.
+// Writes a line to the job's own stderr: its leader's, and that of `process` if that is another.
+// It leaves out one that cannot be reached, or that has no room for the line.
 void tell_job(const Slice& slice, const Process& process, const std::string& text);
 
 }  // namespace gpuslice

@@ -1,5 +1,7 @@
 #include "agent/lifecycle/stopper.h"
 
+#include "entry/container.h"
+
 namespace gpuslice {
 namespace {
 
@@ -36,6 +38,7 @@ void Stopper::stop(RunningSlice& running, OnStopped done, const protocol::StopTe
     running.note_stopping(true, terms);
   } else if (!under_way_.contains(slice.id)) {
     const StopOrder order = order_for(running, terms);
+    if (slice.is_a_containers) running.note_incident(kContainerStopped);
     running.note_stopping(true, terms);
     const auto notes = std::make_shared<std::vector<std::string>>();
     const auto work = [order, notes] {

@@ -28,7 +28,7 @@ void Findings::line_to_add(const std::string& line) const {
 void add_doctor_command(Parser& program) {
   const auto slurm = std::make_shared<bool>(false);
   Parser command = program.subcommand("doctor", "Check this machine, and say how to fix it");
-  command.flag("--slurm", *slurm, "Check slurm.conf and gres.conf too, and print the lines to add");
+  command.flag("--slurm", *slurm, "Check Slurm's configuration too, and print the lines to add");
   command.footer("Exits 1 if it finds a problem; a warning is not one.");
   command.action([slurm]() -> int {
     Findings findings;

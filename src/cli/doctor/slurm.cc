@@ -11,6 +11,8 @@
 #include "cli/doctor/checks.h"
 #include "client/client.h"
 #include "config/config.h"
+#include "containers/setup.h"
+#include "slurm_conf/hostlist.h"
 #include "slurm_conf/node.h"
 
 namespace gpuslice::cli {
@@ -19,6 +21,7 @@ namespace {
 using slurm::has_item;
 using slurm::Line;
 using slurm::Node;
+using slurm::Plugin;
 
 constexpr const char* kHookProgram = "gpuslice-slurm";
 // A Prolog may wait for MPS to stop and to make a cold start, and for slurmctld.
@@ -52,17 +55,109 @@ bool runs_our_hook(const std::string& path) {
   return base_name(target.data()) == kHookProgram || script_mentions(path, kHookProgram);
 }
 
+std::string plugin_build_line(const std::string& library) {
+  const std::string prefix = parent_path(parent_path(installed_program(kHookProgram)));
+  return fmt::format("cc -shared -fPIC -o {} {}", shell_quote(library),
+                     shell_quote(prefix + "/share/gpuslice/spank_gpuslice.c"));
+}
+
+std::vector<Plugin> plugins_of(const Node& node) {
+  const std::string path = node.setting("PlugStackConfig").value_or("plugstack.conf");
+  return slurm::read_plugstack(path.starts_with('/') ? path
+                                                     : parent_path(node.gres_conf()) + "/" + path);
+}
+
+const Plugin* find_plugin(const std::vector<Plugin>& plugins, std::string_view name) {
+  const auto found = std::ranges::find_if(plugins, [&](const Plugin& plugin) {
+    return base_name(plugin.path).find(name) != std::string::npos;
+  });
+  return found != plugins.end() ? &*found : nullptr;
+}
+
+void check_own_plugin(Findings& findings, const Node& node, const Plugin& plugin) {
+  const std::string program = plugin.arguments.empty() ? fmt::format("/usr/bin/{}", kHookProgram)
+                                                       : plugin.arguments.front();
+  if (plugin.path.starts_with('/') && access(plugin.path.c_str(), R_OK) != 0) {
+    findings.problem(fmt::format("{} names {}, which is not there", plugin.place, plugin.path),
+                     "build it");
+    findings.line_to_add(plugin_build_line(plugin.path));
+  } else if (!runs_our_hook(program)) {
+    findings.problem(fmt::format("the plugin runs {}, which is not {}", program, kHookProgram),
+                     fmt::format("end {} with {}", plugin.place, installed_program(kHookProgram)));
+  } else {
+    findings.ok(fmt::format("{} runs {} as a SPANK plugin", plugin.place, kHookProgram));
+  }
+  if (!plugin.is_required) {
+    findings.problem("the plugin is optional, so jobs would have no limits if it did not load",
+                     fmt::format("begin {} with 'required'", plugin.place));
+  }
+  for (const std::string hook : {"Prolog", "Epilog", "TaskProlog"}) {
+    if (std::ranges::none_of(programs_of(node, hook), runs_our_hook)) continue;
+    findings.problem(fmt::format("both the {} and the plugin run {}", hook, kHookProgram),
+                     fmt::format("take it out of the {}", hook));
+  }
+}
+
+void check_pyxis(Findings& findings, const Node& node, const Plugin& pyxis, const Plugin* ours) {
+  if (ours == nullptr) {
+    const std::string library = "/usr/local/lib/spank_gpuslice.so";
+    findings.problem(
+        fmt::format("{} loads Pyxis, and a TaskProlog makes every Pyxis job fail", pyxis.place),
+        "use the SPANK plugin in place of the three hooks: build it, and add it before Pyxis in "
+        "plugstack.conf");
+    findings.line_to_add(plugin_build_line(library));
+    findings.line_to_add(fmt::format("required {} {}", library, installed_program(kHookProgram)));
+  } else if (ours > &pyxis) {
+    findings.problem("Pyxis comes before gpuslice's plugin, so its containers get no slice",
+                     fmt::format("move {} before {}", ours->place, pyxis.place));
+  }
+  if (const auto other = node.setting("TaskProlog");
+      ours != nullptr && other && !runs_our_hook(*other)) {
+    findings.warning(fmt::format("Slurm runs the TaskProlog {} inside Pyxis's containers", *other),
+                     "mount it into them, or remove it");
+  }
+  const std::vector<std::string> hooks = containers::enroot_hook_paths();
+  if (std::ranges::none_of(hooks,
+                           [](const auto& path) { return access(path.c_str(), X_OK) == 0; })) {
+    findings.problem("Enroot lacks gpuslice's hook, so Pyxis's containers get no slice",
+                     "run 'gpuslice setup containers' as root on each GPU node");
+  }
+}
+
+// What gives each job a /dev/shm of its own, if anything does.
+std::optional<std::string> private_shm(const Node& node, const std::vector<Plugin>& plugins) {
+  for (const Plugin& plugin : plugins) {
+    if (std::ranges::count(plugin.arguments, "mount=/dev/shm") != 0) return plugin.place;
+  }
+  const std::string type =
+      node.setting("NamespaceType").value_or(node.setting("JobContainerType").value_or(""));
+  if (!type.ends_with("tmpfs")) return std::nullopt;
+  const std::string path = parent_path(node.gres_conf()) + "/job_container.conf";
+  std::string directories = "/tmp,/dev/shm";
+  for (const Line& line : status_of(path) ? slurm::read_conf(path) : std::vector<Line>()) {
+    const auto nodes = line.get("NodeName");
+    if (nodes && !slurm::hostlist_contains(*nodes, node.name())) continue;
+    directories = line.get("Dirs").value_or(directories);
+  }
+  return has_item(directories, "/dev/shm") ? std::optional(type) : std::nullopt;
+}
+
+void check_shm(Findings& findings, const Node& node, const std::vector<Plugin>& plugins) {
+  if (const auto cause = node.count_of("mps") > 0 ? private_shm(node, plugins) : std::nullopt) {
+    findings.warning(
+        fmt::format("{} gives each job a private /dev/shm, and MPS's clients may need the server's",
+                    *cause),
+        "leave /dev/shm out of it (Dirs=/tmp in job_container.conf), or use shards in place of "
+        "mps");
+  }
+}
+
 void check_hooks(Findings& findings, const Node& node) {
   const std::string ours = installed_program(kHookProgram);
   std::vector<std::string> unset;
   int in_place = 0;
   for (const std::string hook : {"Prolog", "Epilog", "TaskProlog"}) {
     const std::vector<std::string> programs = programs_of(node, hook);
-    for (const std::string& program : programs) {
-      if (!script_mentions(program, "nvidia-cuda-mps-control")) continue;
-      findings.problem(fmt::format("the {} {} runs MPS itself", hook, program),
-                       "remove it, or that part of it: a GPU can have only one MPS server");
-    }
     if (programs.empty()) {
       unset.push_back(hook);
     } else if (std::ranges::any_of(programs, runs_our_hook)) {
@@ -81,6 +176,23 @@ void check_hooks(Findings& findings, const Node& node) {
     for (const std::string& hook : unset) findings.line_to_add(fmt::format("{}={}", hook, ours));
   }
   if (in_place == 3) findings.ok(fmt::format("Prolog, Epilog and TaskProlog run {}", kHookProgram));
+}
+
+void check_ways_in(Findings& findings, const Node& node) {
+  for (const std::string hook : {"Prolog", "Epilog", "TaskProlog"}) {
+    for (const std::string& program : programs_of(node, hook)) {
+      if (!script_mentions(program, "nvidia-cuda-mps-control")) continue;
+      findings.problem(fmt::format("the {} {} runs MPS itself", hook, program),
+                       "remove it, or that part of it: a GPU can have only one MPS server");
+    }
+  }
+  const std::vector<Plugin> plugins = plugins_of(node);
+  const Plugin* ours = find_plugin(plugins, "gpuslice");
+  const Plugin* pyxis = find_plugin(plugins, "pyxis");
+  if (ours != nullptr) check_own_plugin(findings, node, *ours);
+  if (pyxis != nullptr) check_pyxis(findings, node, *pyxis, ours);
+  if (ours == nullptr && pyxis == nullptr) check_hooks(findings, node);
+  check_shm(findings, node, plugins);
 }
 
 void check_timeout(Findings& findings, const Node& node) {
@@ -194,7 +306,7 @@ void check_slurm(Findings& findings, const std::vector<GpuStatus>& gpus) {
   try {
     const std::string conf = slurm::find_slurm_conf();
     const Node node(conf, variable("SLURMD_NODENAME"));
-    check_hooks(findings, node);
+    check_ways_in(findings, node);
     check_timeout(findings, node);
     if (node.count_of("gpu") == 0) {
       return findings.problem(

@@ -1,4 +1,4 @@
-// dlsym(handle, name): asks gpuslice_route_dlsym (lookup.cc) where to go, and goes there.
+// dlsym(handle, name): tells gpuslice_route_dlsym (lookup.cc) who asks, and goes where that says.
 //
 // Jump, do not call: glibc resolves RTLD_NEXT, and RTLD_DEFAULT inside a plugin, from the return
 // address, which must stay the caller's. C++ can promise that only at some optimisation levels.
@@ -14,6 +14,7 @@ dlsym:
   .cfi_adjust_cfa_offset 24
   mov %rdi, (%rsp)
   mov %rsi, 8(%rsp)
+  mov 24(%rsp), %rdx
   call gpuslice_route_dlsym
   mov (%rsp), %rdi
   mov 8(%rsp), %rsi
@@ -27,6 +28,7 @@ dlsym:
   .cfi_rel_offset x29, 0
   .cfi_rel_offset x30, 8
   stp x0, x1, [sp, 16]
+  mov x2, x30
   bl gpuslice_route_dlsym
   mov x16, x0
   ldp x0, x1, [sp, 16]

@@ -133,14 +133,22 @@ bool is_unhooked(const char* name) {
          (gate::is_wanted() && find_real(name, Loading::kNever) != nullptr);
 }
 
+// dlsym(RTLD_NEXT) for a caller that has only the driver behind it.
+void* find_in_place_of_real(void*, const char* name) {
+  if (const auto hook = find_hook(name)) return hooks[*hook];
+  return gate::guard(name, find_real(name, Loading::kNever));
+}
+
 }  // namespace
 
 // dlsym.S jumps to what this returns.
-extern "C" Dlsym gpuslice_route_dlsym(void* handle, const char* name) {
-  // RTLD_NEXT is how an interposer reaches what lies behind it, and depends on who is asking.
-  if (handle == RTLD_NEXT) return real_dlsym();
-  if (find_hook(name)) return find_hooked;
-  return is_unhooked(name) ? find_unhooked : real_dlsym();
+extern "C" Dlsym gpuslice_route_dlsym(void* handle, const char* name, const void* caller) {
+  const bool is_hooked = find_hook(name).has_value();
+  if (!is_hooked && !is_unhooked(name)) return real_dlsym();
+  if (handle != RTLD_NEXT) return is_hooked ? find_hooked : find_unhooked;
+  // RTLD_NEXT is how an interposer reaches what lies behind it, and depends on who is asking. For
+  // one that was loaded after this library, that can be the driver itself.
+  return is_real_next_after(caller, name) ? find_in_place_of_real : real_dlsym();
 }
 
 }  // namespace gpuslice::quota
