@@ -3,8 +3,8 @@ include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 set(driver_directory ${PROJECT_BINARY_DIR}/lib/gpuslice-sim)
 
 add_library(sim_machine STATIC
-  machine/identity.cc machine/knobs.cc machine/machine.cc machine/mps_protocol.cc
-  machine/schedule.cc machine/system.cc)
+  machine/cgroups.cc machine/identity.cc machine/knobs.cc machine/machine.cc machine/mig.cc
+  machine/mps_protocol.cc machine/schedule.cc machine/system.cc)
 target_link_libraries(sim_machine PUBLIC static_runtime Threads::Threads ${CMAKE_DL_LIBS})
 
 add_executable(gpuslice-sim
@@ -47,7 +47,8 @@ foreach(library sim_cuda sim_old_cuda)
   target_link_options(${library} PRIVATE LINKER:-Bsymbolic)
 endforeach()
 add_driver_library(sim_nvml libnvidia-ml.so.1 nvml/exports.map
-  nvml/activity.cc nvml/devices.cc nvml/links.cc nvml/pids.cc nvml/processes.cc)
+  nvml/activity.cc nvml/devices.cc nvml/limits.cc nvml/links.cc nvml/mig.cc nvml/pids.cc
+  nvml/processes.cc)
 
 add_executable(nvidia-cuda-mps-control mps/commands.cc mps/control.cc mps/daemon.cc)
 add_executable(nvidia-cuda-mps-server mps/server.cc)

@@ -122,6 +122,8 @@ ENTRY(cuCheckpointProcessGetState, 12080, (int pid, CheckpointState* out)) {
 ENTRY(cuCheckpointProcessLock, 12080, (int pid, const LockArguments* arguments)) {
   return act_on(pid, [&](Machine& machine, Account& account) {
     require(account.parent == 0 || machine.get(Knob::checkpoint_under_mps) != 0, kNotSupported);
+    for (const int gpu : machine.devices())
+      require(!is_instance(gpu) || !account.is_on(gpu), kNotSupported);
     CheckpointState expected = kRunning;
     require(account.checkpoint.compare_exchange_strong(expected, kLocked), kIllegalState);
     const Nanos timeout = arguments != nullptr ? arguments->timeout_ms * kMillisecond : 0;

@@ -40,10 +40,12 @@ int attribute(int which, int gpu) {
       return 512;  // Texture alignment.
     case 16:
       return self.sm_count(gpu);
+    case 18:
+      return self.machine.choice(Knob::unified, gpu) == "integrated";
     case 20:
       return static_cast<int>(self.machine.get(Knob::compute_mode, gpu));
     case 33:
-      return static_cast<int>(Machine::pci_bus(gpu));
+      return static_cast<int>(self.machine.pci_bus(gpu));
     case 36:
       return 1'215'000;  // The memory's clock, in kHz.
     case 37:
@@ -111,18 +113,19 @@ ENTRY(cuDeviceGet, 2000, (int* out, int ordinal)) {
 }
 
 ENTRY(cuDeviceGetName, 2000, (char* out, int size, int ordinal)) {
-  return report_text(out, size, ordinal, [](int) { return std::string(kGpuName); });
+  return report_text(out, size, ordinal, [](int gpu) { return process().machine.name(gpu); });
 }
 
 ENTRY(cuDeviceGetPCIBusId, 4010, (char* out, int size, int ordinal)) {
-  return report_text(out, size, ordinal, [](int gpu) { return Machine::pci_bus_id(gpu, 4); });
+  return report_text(out, size, ordinal,
+                     [](int gpu) { return process().machine.pci_bus_id(gpu, 4); });
 }
 
 ENTRY(cuDeviceGetByPCIBusId, 4010, (int* out, const char* id)) {
   return report(out, [&] {
     for (const int gpu : process().gpus) {
       for (const int digits : {4, 8}) {
-        if (strcasecmp(&at(id), Machine::pci_bus_id(gpu, digits).c_str()) == 0) {
+        if (strcasecmp(&at(id), process().machine.pci_bus_id(gpu, digits).c_str()) == 0) {
           return process().ordinal(gpu);
         }
       }
@@ -134,11 +137,16 @@ ENTRY(cuDeviceGetByPCIBusId, 4010, (int* out, const char* id)) {
 using Uuid = std::array<uint8_t, 16>;
 
 ENTRY(cuDeviceGetUuid, 9020, (Uuid * out, int ordinal)) {
-  return report(out, [&] { return process().machine.uuid_bytes(process().gpu(ordinal)); });
+  return report(out, [&] {
+    const Machine& machine = process().machine;
+    const int gpu = process().gpu(ordinal);
+    const bool gives_parent = machine.choice(Knob::mig_old_uuid, gpu) == "parent";
+    return machine.uuid_bytes(gives_parent ? machine.board_of(gpu) : gpu);
+  });
 }
 
 ENTRY(cuDeviceGetUuid_v2, 11040, (Uuid * out, int ordinal)) {
-  return cuDeviceGetUuid(out, ordinal);
+  return report(out, [&] { return process().machine.uuid_bytes(process().gpu(ordinal)); });
 }
 
 ENTRY(cuDeviceTotalMem_v2, 3020, (size_t * out, int ordinal)) {

@@ -7,7 +7,7 @@
 namespace sim::cuda {
 
 Engine& Engine::of(int gpu) {
-  static std::array<Engine*, kMaxGpus> engines;
+  static std::array<Engine*, kMaxDevices> engines;
   if (engines[gpu] == nullptr) engines[gpu] = new Engine(gpu);
   return *engines[gpu];
 }

@@ -21,7 +21,7 @@ struct GraphMemory : Heap {
 };
 
 const std::shared_ptr<GraphMemory>& graph_memory(int gpu) {
-  static auto& all = *new std::array<std::shared_ptr<GraphMemory>, kMaxGpus>;
+  static auto& all = *new std::array<std::shared_ptr<GraphMemory>, kMaxDevices>;
   if (!all[gpu]) all[gpu] = std::make_shared<GraphMemory>(gpu);
   return all[gpu];
 }

@@ -84,8 +84,12 @@ template <typename Size>
 Result report_memory(Size* free, Size* total) {
   return call([&] {
     const int gpu = current_context().gpu;
-    store_if_wanted(free, process().free_memory(gpu));
-    store_if_wanted(total, process().machine.usable(gpu));
+    Machine& machine = process().machine;
+    const Figures figures = machine.as_shown_in(
+        process().account.cgroups[0], gpu,
+        {machine.usable(gpu), std::min(process().free_memory(gpu), machine.reported_free(gpu))});
+    store_if_wanted(free, figures.free);
+    store_if_wanted(total, figures.total);
   });
 }
 

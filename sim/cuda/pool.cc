@@ -93,7 +93,7 @@ enum PoolAttribute : uint8_t {
   kUsedHigh
 };
 
-std::array<Handle, kMaxGpus> default_pools, chosen_pools;
+std::array<Handle, kMaxDevices> default_pools, chosen_pools;
 
 Handle default_pool(int gpu) {
   if (default_pools[gpu] == nullptr) {

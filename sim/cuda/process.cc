@@ -102,7 +102,7 @@ std::optional<int> Process::gpu_at(const Location& location) const {
 
 // MPS hands out multiprocessors in pairs, and rounds down.
 int Process::sm_count(int gpu) const {
-  const auto all = static_cast<int>(machine.get(Knob::sm_count, gpu));
+  const auto all = machine.sm_count(gpu);
   return std::max(
       thread_percentage < 100 ? static_cast<int>(all * thread_percentage / 200) * 2 : all, 2);
 }
@@ -116,8 +116,13 @@ void Charge::resize(uint64_t bytes) {
   if (bytes <= bytes_) return shrink_to(bytes);
   Process& self = process();
   const auto take = [&] {
-    return (self.memory_limits[gpu_] == 0 || bytes - bytes_ <= self.free_memory(gpu_)) &&
-           self.machine.charge(gpu_, self.id(), bytes - bytes_);
+    if ((self.memory_limits[gpu_] != 0 && bytes - bytes_ > self.free_memory(gpu_)) ||
+        !self.machine.charge(gpu_, self.id(), bytes - bytes_)) {
+      return false;
+    }
+    if (kind_ == kManaged || !self.machine.is_over_a_cap(gpu_, self.id())) return true;
+    self.machine.balance(gpu_, self.id()) -= bytes - bytes_;
+    return false;
   };
   if (!take()) {
     empty_pools(gpu_);  // The driver may take back what pools keep, for an unrelated allocation.

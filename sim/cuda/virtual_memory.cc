@@ -186,7 +186,7 @@ ENTRY(cuMemImportFromShareableHandle, 10020, (Handle * out, intptr_t shareable, 
     Machine& machine = process().machine;
     for (const Account& account : machine.used_accounts()) {
       if (!account.is(Role::kExport) || account.export_inode != inode) continue;
-      for (int gpu = 0; gpu < machine.gpu_count; ++gpu) {
+      for (const int gpu : machine.devices()) {
         const uint64_t size = machine.balance(gpu, account.id);
         if (size == 0) continue;
         const AllocationProperties properties{

@@ -127,6 +127,7 @@ AccountId KernelModule::open_account(Role role, pid_t pid) {
   account.role = role;
   account.pid = pid;
   find_inner_pids(account, machine_.pid_namespace);
+  if (machine_.has_cgroup_caps()) account.cgroups = cgroups_of(std::to_string(pid));
   account.life = Life::kAlive;
   machine_.account_count = std::max<uint32_t>(machine_.account_count, index + 1);
   return id;
@@ -137,7 +138,7 @@ void KernelModule::bury(Account& account) {
   // A client may see its error, and exit, before terminate_client has replied.
   const bool was_busy = machine_.cancel_work(account.id) && account.error != kTerminatedError;
   bool wedges = false;
-  for (int gpu = 0; gpu < machine_.gpu_count; ++gpu) {
+  for (const int gpu : machine_.devices()) {
     wedges |= was_busy && account.gpus[gpu].contexts > 0 && account.parent != 0 &&
               machine_.get(Knob::mps_kill_wedges, gpu) != 0;
   }
@@ -159,7 +160,9 @@ void KernelModule::bury(Account& account) {
 void KernelModule::reclaim(Account& account) {
   Departed record{.pid = account.pid};
   bool launched = false;
-  for (int gpu = 0; gpu < machine_.gpu_count; ++gpu) {
+  // An instance may have been destroyed since the process died, and its number will be used again.
+  for (int gpu = 0; gpu < kMaxDevices; ++gpu) {
+    if (machine_.gpus[gpu].memory == 0) continue;
     machine_.balance(gpu, account.id) = 0;
     record.launches[gpu] = account.gpus[gpu].launches;
     record.gpu_time[gpu] = account.gpus[gpu].gpu_time;

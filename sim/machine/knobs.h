@@ -11,11 +11,12 @@
 #include <string_view>
 
 #include "machine/gpu_knobs.h"
+#include "machine/hardware_knobs.h"
 #include "machine/mps_knobs.h"
 #include "machine/nvml_knobs.h"
 
-// X(name, kind, default, meaning). A kind is SIZE, TIME, NUMBER, or choices with bars between.
-#define SIM_KNOBS(X) SIM_GPU_KNOBS(X) SIM_NVML_KNOBS(X) SIM_MPS_KNOBS(X)
+// X(name, kind, default, meaning). A kind is SIZE, TIME, NUMBER, LAYOUT, or choices between bars.
+#define SIM_KNOBS(X) SIM_GPU_KNOBS(X) SIM_HARDWARE_KNOBS(X) SIM_NVML_KNOBS(X) SIM_MPS_KNOBS(X)
 
 namespace sim {
 

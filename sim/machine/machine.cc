@@ -75,7 +75,14 @@ uint64_t Machine::usable(int gpu) const {
 
 uint64_t Machine::held(int gpu) const {
   uint64_t sum = 0;
-  for (const auto& bytes : std::span(gpus[gpu].held).first(account_count)) sum += bytes;
+  const auto add = [&](int device) {
+    for (const auto& bytes : std::span(gpus[device].held).first(account_count)) sum += bytes;
+  };
+  if (mig_mode(gpu) == MigMode::kOn) {
+    std::ranges::for_each(sharers_of(gpu), add);
+  } else {
+    add(gpu);
+  }
   return sum;
 }
 
@@ -86,6 +93,14 @@ uint64_t Machine::capacity(int gpu) const {
 uint64_t Machine::free(int gpu) const {
   const uint64_t taken = held(gpu);
   return taken == 0 ? usable(gpu) : capacity(gpu) - std::min(capacity(gpu), taken);
+}
+
+// Linux manages such memory, and keeps the pages that were freed until it needs them.
+uint64_t Machine::reported_free(int gpu) const {
+  if (get(Knob::unified, gpu) == 0 || choice(Knob::unified, gpu) != "numa") return free(gpu);
+  const uint64_t counted =
+      std::min<uint64_t>(gpus[gpu].memory_peak, held(gpu) + get(Knob::stale_memory, gpu));
+  return std::min(free(gpu), usable(gpu) - counted);
 }
 
 uint64_t Machine::held_by(int gpu, AccountId id) {
@@ -136,7 +151,7 @@ Machine::Admission Machine::open_context(int gpu, AccountId id) {
   Admission verdict = Admission::kAdmitted;
   if (mode == kProhibited || (mode == kExclusiveProcess && server == 0 && shared)) {
     verdict = Admission::kUnavailable;
-  } else if (server != 0 && siblings > get(Knob::mps_max_clients, gpu)) {
+  } else if (server != 0 && siblings > part_of(gpu, get(Knob::mps_max_clients, gpu))) {
     verdict = Admission::kTooManyClients;
   }
   if (verdict != Admission::kAdmitted) --account(id).gpus[gpu].contexts;
@@ -145,7 +160,7 @@ Machine::Admission Machine::open_context(int gpu, AccountId id) {
 
 bool Machine::cancel_work(AccountId id) {
   bool any = false;
-  for (int gpu = 0; gpu < gpu_count; ++gpu) {
+  for (const int gpu : devices()) {
     if (const auto served = Schedule(gpus[gpu].history).cancel(id)) {
       account(id).gpus[gpu].gpu_time = *served;
       any = true;

@@ -17,7 +17,7 @@ struct MpsHello {
 };
 
 // Bytes by GPU, where 0 is no limit.
-using MemoryLimits = std::array<uint64_t, kMaxGpus>;
+using MemoryLimits = std::array<uint64_t, kMaxDevices>;
 
 // The answer to a client, once a server is ready for it.
 struct MpsWelcome {
@@ -26,7 +26,7 @@ struct MpsWelcome {
   double thread_percentage;
   MemoryLimits memory_limits;
   int gpu_count;
-  std::array<int, kMaxGpus> gpus;
+  std::array<int, kMaxDevices> gpus;
 };
 
 // The default is inside the machine, so that nothing simulated ever reaches a real daemon.

@@ -64,6 +64,7 @@ unsigned whole_percent(const Machine& machine, int gpu, double percent) {
 template <typename Record>
 Return list_samples(Device device, uint64_t since, unsigned* count, Record* out) {
   const auto gather = [&](Machine& machine, int gpu) {
+    if (machine.mig_mode(gpu) == MigMode::kOn) return kNotSupported;
     using namespace std::chrono;
     const uint64_t time =
         duration_cast<microseconds>(system_clock::now().time_since_epoch()).count();
@@ -90,12 +91,15 @@ Return list_samples(Device device, uint64_t since, unsigned* count, Record* out)
 }  // namespace
 
 NVML_API Return nvmlDeviceGetUtilizationRates(Device device, Utilization* out) {
-  return report(device, out, [](Machine& machine, int gpu) {
+  const auto store = [&](Machine& machine, int gpu) {
+    if (machine.mig_mode(gpu) == MigMode::kOn) return kNotSupported;
     spend(machine, kRealUtilizationTime);
     double busy = 0;
     for (const auto& [group, percent] : recent_percentages(machine, gpu)) busy += percent;
-    return Utilization{whole_percent(machine, gpu, busy), 0};
-  });
+    *out = {whole_percent(machine, gpu, busy), 0};
+    return kSuccess;
+  };
+  return with_device(device, store, out);
 }
 
 NVML_API Return nvmlDeviceGetProcessUtilization(Device device, Sample* out, unsigned* count,
@@ -127,7 +131,7 @@ NVML_API Return nvmlEventSetFree(EventSet* set) {
 
 NVML_API Return nvmlDeviceRegisterEvents(Device device, uint64_t types, EventSet* set) {
   const auto subscribe = [&](Machine& machine, int gpu) {
-    if ((types & ~kSupportedEvents) != 0) return kNotSupported;
+    if ((types & ~kSupportedEvents) != 0 || is_instance(gpu)) return kNotSupported;
     if ((types & kXidEvent) != 0) set->xids_seen.emplace(gpu, machine.gpus[gpu].xid_count);
     return kSuccess;
   };
@@ -144,6 +148,11 @@ NVML_API Return nvmlEventSetWait_v2(EventSet* set, Event* out, unsigned millisec
       const Gpu& device = machine->gpus[gpu];
       if (seen == device.xid_count) continue;
       *out = {device_handle(gpu), kXidEvent, device.xids[seen++ % device.xids.size()]};
+      if (const std::vector<int> instances = machine->instances_of(gpu);
+          !instances.empty() && machine->choice(Knob::mig_xids, gpu) == "instance") {
+        out->gpu_instance = machine->instance(instances.front()).gpu_instance;
+        out->compute_instance = machine->instance(instances.front()).compute_instance;
+      }
       return kSuccess;
     }
     for (const auto& [gpu, seen] : set->xids_seen) {

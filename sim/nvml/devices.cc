@@ -3,13 +3,18 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "nvml/library.h"
 
 namespace sim::nvml {
 namespace {
 
-constexpr int kIndices[kMaxGpus] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+constexpr auto kIndices = [] {
+  std::array<int, kMaxDevices> indices{};
+  std::iota(indices.begin(), indices.end(), 0);
+  return indices;
+}();
 constexpr Nanos kRealMemoryTime = 12'000;
 std::atomic<int> init_count;
 
@@ -38,7 +43,7 @@ Return copy_text(const std::string& text, char* out, unsigned size) {
 void wake_gpus(Machine& machine) {
   static const Nanos ready = [&]() -> Nanos {
     const auto sleeps = [&](int gpu) { return machine.get(Knob::wake_time, gpu) != 0; };
-    if (std::none_of(kIndices, kIndices + machine.gpu_count, sleeps)) return 0;
+    if (std::none_of(kIndices.begin(), kIndices.begin() + machine.gpu_count, sleeps)) return 0;
     static const auto& member = *new std::optional(Machine::join(Role::kMonitor));
     Nanos latest = 0;
     for (int gpu = 0; member && gpu < machine.gpu_count; ++gpu) {
@@ -54,7 +59,7 @@ Return find_device(Device* out, Return otherwise, Matches matches) {
   Machine* machine = initialized_machine();
   if (machine == nullptr) return kUninitialized;
   wake_gpus(*machine);
-  for (int gpu = 0; gpu < machine->gpu_count; ++gpu) {
+  for (const int gpu : machine->devices()) {
     if (!matches(*machine, gpu)) continue;
     return report(device_handle(gpu), out, [&](Machine&, int) { return device_handle(gpu); });
   }
@@ -75,6 +80,7 @@ Return report_version(const std::string& prefix, char* out, unsigned size) {
   if (machine == nullptr) return kUninitialized;
   const int64_t api = machine->get(Knob::driver_version);
   const char* release = machine->get(Knob::nvml_long_records) != 0 ? "535.54.03"
+                        : api >= 13040                             ? "615.71.09"
                         : api >= 13020                             ? "595.45.04"
                         : api >= 13000                             ? "580.65.06"
                         : api >= 12000                             ? "535.261.03"
@@ -100,27 +106,34 @@ Return count_devices(unsigned* out) {
 }
 
 Return device_at(unsigned index, Device* out) {
-  return find_device(out, kInvalidArgument,
-                     [&](const Machine&, unsigned gpu) { return gpu == index; });
+  return find_device(out, kInvalidArgument, [&](const Machine&, unsigned gpu) {
+    return gpu == index && index < kMaxGpus;
+  });
 }
 
 Return device_on_bus(const char* id, Device* out) {
   if (id == nullptr) return kInvalidArgument;
-  return find_device(out, kNotFound, [&](const Machine&, int gpu) {
-    return strcasecmp(id, Machine::pci_bus_id(gpu, 4).c_str()) == 0 ||
-           strcasecmp(id, Machine::pci_bus_id(gpu, 8).c_str()) == 0;
+  return find_device(out, kNotFound, [&](const Machine& machine, int gpu) {
+    return strcasecmp(id, machine.pci_bus_id(gpu, 4).c_str()) == 0 ||
+           strcasecmp(id, machine.pci_bus_id(gpu, 8).c_str()) == 0;
   });
 }
 
 Return read_memory(Device device, MemoryV2* out) {
   if (out != nullptr && out->version != versioned<MemoryV2>(2)) return kVersionMismatch;
-  return report(device, out, [&](Machine& machine, int gpu) {
+  const auto store = [&](Machine& machine, int gpu) {
     spend(machine, kRealMemoryTime);
-    const uint64_t total = machine.gpus[gpu].memory;
-    const uint64_t free = machine.free(gpu);
-    return MemoryV2{out->version, total, total - machine.usable(gpu), free,
-                    machine.usable(gpu) - free};
-  });
+    if (machine.choice(Knob::unified, gpu) == "integrated") return kNotSupported;
+    if (is_closed_parent(machine, gpu)) return kNoPermission;
+    const uint64_t whole = machine.gpus[gpu].memory;
+    const uint64_t cgroup = machine.has_cgroup_caps() ? cgroups_of("self")[0] : 0;
+    const auto [total, free] =
+        machine.as_shown_in(cgroup, gpu, {whole, machine.reported_free(gpu)});
+    const uint64_t reserved = total == whole ? whole - machine.usable(gpu) : 0;
+    *out = {out->version, total, reserved, free, total - reserved - free};
+    return kSuccess;
+  };
+  return with_device(device, store, out);
 }
 
 // Unlike libcuda, NVML is not linked SYMBOLIC. In drivers 535 and 550 some of its original calls go
@@ -140,7 +153,9 @@ Machine* initialized_machine() { return init_count > 0 ? Machine::find() : nullp
 Return check_device(Device device) {
   const Machine* machine = initialized_machine();
   if (machine == nullptr) return kUninitialized;
-  if (device < kIndices || device >= kIndices + machine->gpu_count) return kInvalidArgument;
+  if (device < kIndices.begin() || device >= kIndices.end() || !machine->exists(*device)) {
+    return kInvalidArgument;
+  }
   while (machine->get(Knob::nvml_hangs, *device) != 0) sleep_for(10 * kMillisecond);
   return machine->get(Knob::gpu_lost, *device) != 0 ? kGpuIsLost : kSuccess;
 }
@@ -175,6 +190,10 @@ NVML_API const char* nvmlErrorString(Return result) {
       return "Driver Not Loaded";
     case kTimeout:
       return "Timeout";
+    case kFunctionNotFound:
+      return "Function Not Found";
+    case kOperatingSystem:
+      return "The operating system has blocked the request.";
     case kGpuIsLost:
       return "GPU is lost";
     case kVersionMismatch:
@@ -226,11 +245,13 @@ NVML_API Return nvmlDeviceGetHandleByUUID(const char* uuid, Device* out) {
 }
 
 NVML_API Return nvmlDeviceGetIndex(Device device, unsigned* out) {
-  return report(device, out, [](Machine&, int gpu) { return gpu; });
+  return report(device, out, [](Machine& machine, int gpu) {
+    return is_instance(gpu) ? machine.instance(gpu).index : gpu;
+  });
 }
 
 NVML_API Return nvmlDeviceGetMinorNumber(Device device, unsigned* out) {
-  return report(device, out, [](Machine& machine, int gpu) { return machine.minor(gpu); });
+  return report_of_board(device, out, [](Machine& machine, int gpu) { return machine.minor(gpu); });
 }
 
 NVML_API Return nvmlDeviceGetUUID(Device device, char* out, unsigned size) {
@@ -239,14 +260,15 @@ NVML_API Return nvmlDeviceGetUUID(Device device, char* out, unsigned size) {
 }
 
 NVML_API Return nvmlDeviceGetName(Device device, char* out, unsigned size) {
-  return with_device(device, [&](Machine&, int) { return copy_text(kGpuName, out, size); });
+  return with_device(
+      device, [&](Machine& machine, int gpu) { return copy_text(machine.name(gpu), out, size); });
 }
 
 NVML_API Return nvmlDeviceGetPciInfo_v3(Device device, PciInfo* out) {
-  return report(device, out, [](Machine&, int gpu) {
-    PciInfo info{.bus = Machine::pci_bus(gpu), .device_id = 0x20B010DE};
-    copy_text(Machine::pci_bus_id(gpu, 4), info.short_bus_id, sizeof info.short_bus_id);
-    copy_text(Machine::pci_bus_id(gpu, 8), info.bus_id, sizeof info.bus_id);
+  return report_of_board(device, out, [](Machine& machine, int gpu) {
+    PciInfo info{.bus = machine.pci_bus(gpu), .device_id = 0x20B010DE};
+    copy_text(machine.pci_bus_id(gpu, 4), info.short_bus_id, sizeof info.short_bus_id);
+    copy_text(machine.pci_bus_id(gpu, 8), info.bus_id, sizeof info.bus_id);
     return info;
   });
 }
@@ -257,16 +279,22 @@ NVML_API Return nvmlDeviceGetCudaComputeCapability(Device device, int* major, in
     *minor = static_cast<int>(machine.get(Knob::capability, gpu) % 10);
     return kSuccess;
   };
-  return with_device(device, store, major, minor);
+  return with_board(device, store, major, minor);
 }
 
 NVML_API Return nvmlDeviceGetNumGpuCores(Device device, unsigned* out) {
-  return report(device, out,
-                [](Machine& machine, int gpu) { return 128 * machine.get(Knob::sm_count, gpu); });
+  return report_of_board(device, out, [](Machine& machine, int gpu) {
+    return 128 * machine.get(Knob::sm_count, gpu);
+  });
 }
 
-NVML_API Return nvmlDeviceGetMigMode(Device device, unsigned* /*current*/, unsigned* /*pending*/) {
-  return with_device(device, [](Machine&, int) { return kNotSupported; });
+NVML_API Return nvmlDeviceGetNumaNodeId(Device device, unsigned* out) {
+  const auto store = [&](Machine& machine, int gpu) {
+    if (machine.choice(Knob::unified, gpu) != "numa") return kNotSupported;
+    *out = 1 + gpu;
+    return kSuccess;
+  };
+  return with_board(device, store, out);
 }
 
 NVML_API Return nvmlDeviceGetPersistenceMode(Device device, int* out) {
@@ -285,17 +313,16 @@ NVML_API Return nvmlDeviceGetMemoryInfo(Device device, Memory* out) {
 }
 
 NVML_API Return nvmlDeviceGetComputeMode(Device device, int* out) {
-  return report(device, out, [](Machine& machine, int gpu) {
+  return report_of_board(device, out, [](Machine& machine, int gpu) {
     return static_cast<int>(machine.get(Knob::compute_mode, gpu));
   });
 }
 
-// Whoever made the machine is its administrator, as root is.
 NVML_API Return nvmlDeviceSetComputeMode(Device device, int mode) {
-  return with_device(device, [&](Machine& machine, int gpu) {
+  return with_board(device, [&](Machine& machine, int gpu) {
     if (mode < kDefaultMode || mode > kExclusiveProcess) return kInvalidArgument;
-    if (mode == 1) return kNotSupported;
-    if (geteuid() != 0 && geteuid() != machine.maker) return kNoPermission;
+    if (mode == 1 || machine.mig_mode(gpu) == MigMode::kOn) return kNotSupported;
+    if (!is_privileged(machine)) return kNoPermission;
     machine.set(Knob::compute_mode, gpu, mode);
     return kSuccess;
   });

@@ -19,7 +19,8 @@ namespace sim::nvml {
 using Return = int;
 constexpr Return kSuccess = 0, kUninitialized = 1, kInvalidArgument = 2, kNotSupported = 3,
                  kNoPermission = 4, kNotFound = 6, kInsufficientSize = 7, kDriverNotLoaded = 9,
-                 kTimeout = 10, kGpuIsLost = 15, kVersionMismatch = 25, kUnknown = 999;
+                 kTimeout = 10, kFunctionNotFound = 13, kGpuIsLost = 15, kOperatingSystem = 17,
+                 kVersionMismatch = 25, kUnknown = 999;
 
 // A device's handle points to its index.
 using Device = const int*;
@@ -47,6 +48,37 @@ Return report(Device device, T* out, Value value) {
     return kSuccess;
   };
   return with_device(device, store, out);
+}
+
+// The same two, for questions about the whole board. What an instance's handle answers is unknown.
+template <typename Body, typename... Pointers>
+Return with_board(Device device, Body body, Pointers... required) {
+  const auto ask = [&](Machine& machine, int gpu) {
+    const bool refuses =
+        is_instance(gpu) && machine.choice(Knob::mig_other_queries, gpu) == "refused";
+    return refuses ? kInvalidArgument : body(machine, machine.board_of(gpu));
+  };
+  return with_device(device, ask, required...);
+}
+
+template <typename T, typename Value>
+Return report_of_board(Device device, T* out, Value value) {
+  const auto store = [&](Machine& machine, int gpu) {
+    *out = value(machine, gpu);
+    return kSuccess;
+  };
+  return with_board(device, store, out);
+}
+
+// Whoever made the machine is its administrator, as root is.
+inline bool is_privileged(const Machine& machine) {
+  return geteuid() == 0 || geteuid() == machine.maker;
+}
+
+// What is on a GPU in MIG mode is asked of its instances, unless the caller has the privilege.
+inline bool is_closed_parent(const Machine& machine, int gpu) {
+  return !is_instance(gpu) && machine.mig_mode(gpu) == MigMode::kOn &&
+         (!is_privileged(machine) || machine.choice(Knob::mig_parent_queries, gpu) == "denied");
 }
 
 template <typename Record>

@@ -92,13 +92,34 @@ std::vector<Record> gather(List list, Machine& machine, int gpu) {
 }
 
 template <typename Record>
+std::vector<Record> gather_from_instances(List list, Machine& machine, int gpu) {
+  const bool only_its_own =
+      is_instance(gpu) && machine.choice(Knob::mig_lists, gpu) == "compute_instance";
+  std::vector<Record> records;
+  for (const int device : only_its_own ? std::vector{gpu} : machine.sharers_of(gpu)) {
+    for (Record& record : gather<Record>(list, machine, device)) {
+      if constexpr (requires { record.gpu_instance; }) {
+        record.gpu_instance = machine.instance(device).gpu_instance;
+        record.compute_instance = machine.instance(device).compute_instance;
+      }
+      records.push_back(record);
+    }
+  }
+  return records;
+}
+
+template <typename Record>
 Return list_processes(List list, Device device, unsigned* count, Record* out) {
   const auto answer = [&](Machine& machine, int gpu) {
+    if (is_closed_parent(machine, gpu)) return kNoPermission;
     ++machine.gpus[gpu].process_lists;
     sleep_for(std::max(machine.get(Knob::nvml_list_time, gpu),
                        machine.get(Knob::call_costs) != 0 ? kRealListTime : 0));
     if (!Machine::settle()) return kDriverNotLoaded;
-    return copy_list(gather<Record>(list, machine, gpu), count, out);
+    return copy_list(machine.mig_mode(gpu) == MigMode::kOn
+                         ? gather_from_instances<Record>(list, machine, gpu)
+                         : gather<Record>(list, machine, gpu),
+                     count, out);
   };
   return with_device(device, answer, count);
 }
