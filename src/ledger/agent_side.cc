@@ -87,7 +87,11 @@ int update(int fd, const Terms& terms) {
   }
   const std::uint32_t generation = head.generation + 1;
   const std::size_t spare = offsetof(Head, terms) + generation % 2 * sizeof(SealedTerms);
+  // Jobs read these through a mapping, and so take none of the locks that order two writes. On a
+  // weakly ordered processor the spare copy must change after the last generation, and before this.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
   if (const int error = write_at(fd, spare, seal(terms, generation))) return error;
+  std::atomic_thread_fence(std::memory_order_seq_cst);
   return write_at(fd, offsetof(Head, generation), generation);
 }
 

@@ -36,7 +36,7 @@ class Stalls {
     const Nanos skew = 100 * kMicrosecond + siblings * (kHardwareSlice + meter_.usual());
     board_.overdue.store(polled_at - *stalled_since_, kRelaxed);
     board_.outlasted.store(polled_at - skew, kRelaxed);
-    board_.reported_at.store(reported_at_ = polled_at, kRelaxed);
+    board_.reported_at.store(reported_at_ = polled_at, std::memory_order_release);
   }
   bool is_stalled() const { return stalled_since_.has_value(); }
   bool is_any_reported(Nanos now) const { return is_within(board_.reported_at, kNoteLife, now); }
@@ -92,7 +92,7 @@ class Stalls {
   // A rank that goes further than the overdue kernel needs will in turn be left to spin. So in a
   // rest, passes stop at a kernel that has been seen to wait, until the other has outlasted it.
   bool is_awaited(const Lane& lane, Nanos timeout, bool is_resting, Nanos now) {
-    const Nanos reported_at = board_.reported_at.load(kRelaxed);
+    const Nanos reported_at = board_.reported_at.load(std::memory_order_acquire);
     if (!is_within(reported_at, kSlowestReport, now)) return false;
     if (board_.overdue <= timeout + (is_stalled() ? kStallOfOwnProcess : 0)) return false;
     if (!is_stalled() && reported_at == reported_at_) return false;  // Its own, and over.
