@@ -10,7 +10,7 @@ export CCACHE_SLOPPINESS := locale
 
 .PHONY: test-gpu gpu-bundle test-gpu-bundle test-upgrade released-build
 .PHONY: check test-asan test-tsan coverage
-.PHONY: frameworks test-engines
+.PHONY: frameworks test-engines aarch64 test-aarch64
 .PHONY: all build-tests demo test test-torchrun lint bench install package clean
 
 all:
@@ -102,9 +102,26 @@ install: all
 
 # A .deb and a tarball, in dist/. FORMATS=deb or FORMATS=tarball makes just one.
 FORMATS ?= deb tarball
-package: all
-	@tools/install-deps package
-	@packaging/package.py $(if $(SYSROOT),--sysroot "$(SYSROOT)") $(FORMATS)
+# ARCH=aarch64 makes them for that processor, on either.
+ARCH := $(shell uname -m)
+IS_CROSS := $(filter-out $(shell uname -m),$(ARCH))
+package: $(if $(IS_CROSS),$(ARCH),all)
+	@tools/install-deps package $(filter aarch64,$(ARCH))
+	@packaging/package.py $(if $(IS_CROSS),--build build-$(ARCH)) $(if $(SYSROOT),--sysroot "$(SYSROOT)") $(FORMATS)
+
+# The programs for AArch64, in build-aarch64. It needs Debian 12.
+aarch64:
+	@tools/install-deps build cross
+	@tools/unpack-suites deps/cross.suites arm64
+	@cmake -S . -B build-aarch64 -G Ninja --toolchain cmake/aarch64.cmake -DGPUSLICE_KUBERNETES=OFF \
+	  -DCMAKE_CXX_COMPILER_LAUNCHER=$(LAUNCHER) >/dev/null
+	@cmake --build build-aarch64
+
+# The quota library's tests, a job and the packages, for AArch64 under qemu-user: too much for CI.
+test-aarch64:
+	@tools/install-deps test
+	@$(MAKE) --no-print-directory package ARCH=aarch64
+	tests/aarch64/run
 
 # The hardware suite, on this machine's GPUs. GPU_PYTHON is the one whose frameworks it tests.
 GPU_PYTHON ?= python3
