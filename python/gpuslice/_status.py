@@ -25,6 +25,7 @@ class Gpu:
     time_busy: float | None
     healthy: bool
     problem: str | None
+    instance: int | None = None  # of a MIG instance, whose GPU's index is `index`
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,6 +16,7 @@ CUresult cuDeviceGet(CUdevice*, int);
 CUresult cuDeviceGetAttribute(int*, CUdevice_attribute, CUdevice);
 CUresult cuDeviceGetCount(int*);
 CUresult cuDeviceGetUuid(CUuuid*, CUdevice);
+CUresult cuDeviceGetUuid_v2(CUuuid*, CUdevice);
 CUresult cuDeviceTotalMem(unsigned*, CUdevice);
 CUresult cuDeviceTotalMem_v2(size_t*, CUdevice);
 

@@ -17,6 +17,7 @@ enum nvmlReturn_t : unsigned {
   NVML_ERROR_LIBRARY_NOT_FOUND = 12,
   NVML_ERROR_FUNCTION_NOT_FOUND = 13,
   NVML_ERROR_GPU_IS_LOST = 15,
+  NVML_ERROR_OPERATING_SYSTEM = 17,
   NVML_ERROR_LIB_RM_VERSION_MISMATCH = 18,
   NVML_ERROR_ARGUMENT_VERSION_MISMATCH = 25,
   NVML_ERROR_UNKNOWN = 999,
@@ -46,6 +47,18 @@ struct nvmlPciInfo_t {
   unsigned pciDeviceId;
   unsigned pciSubSystemId;
   char busId[32];
+};
+
+struct nvmlDeviceAttributes_t {
+  unsigned multiprocessorCount;
+  unsigned sharedCopyEngineCount;
+  unsigned sharedDecoderCount;
+  unsigned sharedEncoderCount;
+  unsigned sharedJpegCount;
+  unsigned sharedOfaCount;
+  unsigned gpuInstanceSliceCount;
+  unsigned computeInstanceSliceCount;
+  unsigned long long memorySizeMB;
 };
 
 struct nvmlMemory_t {
@@ -161,8 +174,17 @@ nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t, unsigned*, unsigned*);
 nvmlReturn_t nvmlDeviceGetMinorNumber(nvmlDevice_t, unsigned*);
 nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t, char*, unsigned);
 nvmlReturn_t nvmlDeviceGetNumGpuCores(nvmlDevice_t, unsigned*);
+nvmlReturn_t nvmlDeviceGetNumaNodeId(nvmlDevice_t, unsigned*);
 nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t, nvmlPciInfo_t*);
 nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t, char*, unsigned);
+
+// Its MIG instances
+nvmlReturn_t nvmlDeviceGetAttributes_v2(nvmlDevice_t, nvmlDeviceAttributes_t*);
+nvmlReturn_t nvmlDeviceGetComputeInstanceId(nvmlDevice_t, unsigned*);
+nvmlReturn_t nvmlDeviceGetDeviceHandleFromMigDeviceHandle(nvmlDevice_t, nvmlDevice_t*);
+nvmlReturn_t nvmlDeviceGetGpuInstanceId(nvmlDevice_t, unsigned*);
+nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t, unsigned*);
+nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t, unsigned, nvmlDevice_t*);
 
 // What it is doing
 nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t, nvmlComputeMode_t*);

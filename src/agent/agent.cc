@@ -63,6 +63,7 @@ void Agent::begin_round() {
     resizer_.begin_round();
     gpus_.catch_up();
     enforcers_.catch_up();
+    survey_.set_host_reserve(config_.target().host_reserve);
     slices_.close_ended();
     survey_.take(round.wants_utilization, std::bind_front(&Agent::end_round, this, round));
   });
@@ -70,6 +71,13 @@ void Agent::begin_round() {
 }
 
 void Agent::end_round(Round round, const Failure& survey_failure) {
+  if (!survey_failure &&
+      gpus_.is_behind()) {  // The survey found other devices than it set out with.
+    next_.must_act = true;
+    next_.wants_utilization |= round.wants_utilization;
+    next_.questions.insert(next_.questions.begin(), round.questions.begin(), round.questions.end());
+    return begin_round();
+  }
   const std::string last_problem = round_failure_ ? round_failure_->cause() : "";
   round_failure_ = survey_failure;
   log_failure(failure_of([&] { accounts_.read_meters(round.wants_utilization); }));

@@ -156,6 +156,7 @@ int main(int argc, char** argv) {
   std::optional<std::string> config_file;
   bool on_demand = false;
   bool contexts = false;
+  bool sizes = false;
   return cli::run_program(
       "gpusliced", "The gpuslice agent. As root it serves every user. It stays in the foreground.",
       argc, argv, [&](cli::Parser& program) {
@@ -170,6 +171,7 @@ int main(int argc, char** argv) {
         });
         cli::Parser probe = program.subcommand("probe", "");
         probe.flag("--contexts", contexts, "");
-        probe.action([&] { return probe_main(contexts); });
+        probe.flag("--sizes", sizes, "");
+        probe.action([&] { return probe_main(contexts, sizes); });
       });
 }

@@ -20,15 +20,16 @@ struct DrainOptions {
 
 // Kept room does not count, since nothing more can start in it.
 std::vector<std::string> jobs_on(const std::string& id, const Status& status) {
-  std::vector<GpuState> gpus;
-  gpus.reserve(status.gpus.size());
-  for (const GpuStatus& gpu : status.gpus) gpus.push_back({gpu.uuid, gpu.index});
-  const GpuUuid& uuid = select_gpus({.gpus = {id}}, gpus).front()->gpu;
+  const std::vector<GpuState> gpus = identities_of(status.gpus);
+  std::vector<const GpuState*> named = instances_of(id, gpus);
+  if (named.empty()) named = select_gpus({.gpus = {id}}, gpus);
   std::vector<std::string> names;
-  for (const SliceStatus& slice : status.slices) {
-    if (slice.state != SliceState::kKept &&
-        std::ranges::count(slice.gpus, uuid, &GrantStatus::uuid) > 0) {
-      names.push_back(status.unique_name(slice));
+  for (const GpuState* gpu : named) {
+    for (const SliceStatus& slice : status.slices) {
+      if (slice.state != SliceState::kKept &&
+          std::ranges::count(slice.gpus, gpu->gpu, &GrantStatus::uuid) > 0) {
+        names.push_back(status.unique_name(slice));
+      }
     }
   }
   return names;

@@ -25,7 +25,7 @@ std::string gpu_table(const std::vector<GpuStatus>& gpus) {
   constexpr std::size_t kShortUuid = 12;
   std::vector<Row> rows{{"GPU", "UUID", "MODEL", "USABLE", "GRANTED", "FREE", "COMPUTE", "MPS"}};
   for (const GpuStatus& gpu : gpus) {
-    rows.push_back({std::to_string(gpu.index), gpu.uuid.text.substr(0, kShortUuid), gpu.name,
+    rows.push_back({gpu.index.text(), gpu.uuid.text.substr(0, kShortUuid), gpu.name,
                     format_size(gpu.memory_usable), format_size(gpu.memory_granted),
                     !gpu.healthy  ? "unhealthy"
                     : gpu.drained ? "drained"
@@ -56,12 +56,12 @@ std::string slice_table(const std::vector<SliceStatus>& slices, bool all) {
       const auto once = [&](const std::string& cell) {
         return &grant == slice.gpus.data() ? cell : "";
       };
-      Row& row = rows.emplace_back(Row{
-          once(slice.name), once(slice.user), grant.index < 0 ? "?" : std::to_string(grant.index),
-          fmt::format("{} / {}", slice.ended ? "-" : format_size(grant.memory_used),
-                      format_size(grant.memory_limit)),
-          compute_cell(slice, grant), once(std::string(name_of(slice.mode))),
-          once(slice.state == SliceState::kKept ? "kept" : age(slice.started, slice.ended))});
+      Row& row = rows.emplace_back(
+          Row{once(slice.name), once(slice.user), grant.index < 0 ? "?" : grant.index.text(),
+              fmt::format("{} / {}", slice.ended ? "-" : format_size(grant.memory_used),
+                          format_size(grant.memory_limit)),
+              compute_cell(slice, grant), once(std::string(name_of(slice.mode))),
+              once(slice.state == SliceState::kKept ? "kept" : age(slice.started, slice.ended))});
       if (shows_held) row.push_back(grant.was_held() ? format_duration(grant.held()) : "-");
       if (all) {
         row.insert(row.end(), {once(std::string(name_of(slice.state))),
@@ -79,7 +79,7 @@ std::string unmanaged_table(const std::vector<GpuStatus>& gpus) {
   for (const GpuStatus& gpu : gpus) {
     for (const ProgramStatus& program : gpu.unmanaged) {
       rows.push_back({fmt::format("PID {}", program.pid), program.user.value_or("?"),
-                      std::to_string(gpu.index), format_size(program.memory_used),
+                      gpu.index.text(), format_size(program.memory_used),
                       program.command.value_or("?")});
     }
   }

@@ -47,9 +47,7 @@ std::vector<Check> choose_checks(const std::vector<std::string>& names) {
 // Unless they are named, the emptiest of each model.
 std::vector<GpuStatus> choose_gpus(const std::vector<std::string>& ids) {
   const std::vector<GpuStatus> present = Client().status().gpus;
-  std::vector<GpuState> gpu_states;
-  gpu_states.reserve(present.size());
-  for (const GpuStatus& gpu : present) gpu_states.push_back({gpu.uuid, gpu.index});
+  const std::vector<GpuState> gpu_states = identities_of(present);
   std::vector<GpuStatus> gpus;
   for (const GpuState* gpu_state :
        select_gpus({.gpus = ids, .visible_gpus = visible_gpus()}, gpu_states)) {

@@ -20,7 +20,7 @@ std::vector<std::string> slice_names() {
 std::vector<std::string> gpu_ids() {
   std::vector<std::string> ids;
   for (const GpuStatus& gpu : status_of_running_agent().gpus) {
-    ids.insert(ids.end(), {std::to_string(gpu.index), gpu.uuid.text});
+    ids.insert(ids.end(), {gpu.index.text(), gpu.uuid.text});
   }
   return ids;
 }

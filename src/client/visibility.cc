@@ -2,6 +2,7 @@
 
 #include "base/cold_start.h"
 #include "base/error.h"
+#include "base/gpu_uuid.h"
 #include "base/installation.h"
 #include "base/spawn.h"
 #include "base/text.h"
@@ -13,8 +14,7 @@ std::optional<std::vector<std::string>> visible_gpus(const Environment& source) 
   const auto setting = source.get("CUDA_VISIBLE_DEVICES");
   if (!setting) return std::nullopt;
   std::vector<std::string> entries = words(*setting, ", ");
-  const auto is_uuid = [](const std::string& entry) { return entry.starts_with("GPU-"); };
-  if (std::all_of(entries.begin(), entries.end(), is_uuid)) return entries;
+  if (std::all_of(entries.begin(), entries.end(), GpuUuid::has_prefix)) return entries;
 
   Command probe{{installed_program("gpusliced"), "probe"}, mps::in_our_slice()};
   probe.environment.set("CUDA_VISIBLE_DEVICES", *setting);

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "config/field.h"
 #include "config/nvidia_plugin.h"
+#include "slices/gpu_index.h"
 
 namespace gpuslice {
 namespace {
@@ -21,6 +22,8 @@ void for_each_later_setting(AnyConfig& config, Visit visit) {
   visit("gpuslice.showArguments", config.show_arguments);
   visit("gpuslice.historyRetention", config.history_retention);
   visit("gpuslice.limits.groups", config.groups);
+  visit("gpuslice.hostReserve", config.host_reserve);
+  visit("gpuslice.driverCap", config.driver_cap);
 }
 
 // Every setting, by its key. A line here makes the key known, reads it, and puts it in the
@@ -108,6 +111,37 @@ std::string exact_size(Bytes size) {
   return size % kMiB == 0 ? fmt::format("{}MiB", size / kMiB) : fmt::format("{}B", size);
 }
 
+void read(const Field& field, std::optional<Bytes>& size) {
+  if (field.text() == "0") {
+    size = 0;
+  } else if (lower_case(field.text()) != "auto") {
+    size = field.parsed(parse_size);
+  }
+}
+
+void show(const std::optional<Bytes>& size, const std::string& key, Settings& settings) {
+  settings[key] = !size ? "auto" : *size == 0 ? "0" : exact_size(*size);
+}
+
+constexpr const char* kWherePossible = "wherePossible";
+
+void read(const Field& field, DriverCap& value) {
+  if (lower_case(field.text()) == lower_case(kWherePossible)) {
+    value = DriverCap::kWherePossible;
+    return;
+  }
+  try {
+    value = field.boolean() ? DriverCap::kRequired : DriverCap::kOff;
+  } catch (const Error&) {
+    field.reject("a choice", "write true, false or wherePossible");
+  }
+}
+
+void show(DriverCap value, const std::string& key, Settings& settings) {
+  show(value == DriverCap::kRequired, key, settings);
+  if (value == DriverCap::kWherePossible) settings[key] = kWherePossible;
+}
+
 void show(const UserLimits& limits, const std::string& key, Settings& settings) {
   settings[key + ".memory"] = limits.memory ? exact_size(*limits.memory) : kUnlimited;
   settings[key + ".slices"] = limits.slices ? std::to_string(*limits.slices) : kUnlimited;
@@ -140,12 +174,12 @@ void read(const Field& field, std::set<std::string>& gpus) {
   if (field.is_scalar() && lower_case(field.text()) == "none") return;
   for (const Field& gpu : field.is_scalar() ? std::vector{field} : field.items()) {
     const std::string id = lower_case(gpu.text());
-    const bool is_uuid = id.size() == 40 && id.starts_with("gpu-") &&
+    const bool is_uuid = id.size() == 40 && (id.starts_with("gpu-") || id.starts_with("mig-")) &&
                          id.find_first_not_of("0123456789abcdef-", 4) == std::string::npos;
-    if (const auto index = parse_integer<std::uint8_t>(id); index && !field.is_scalar()) {
-      gpus.insert(std::to_string(*index));
+    if (const auto index = GpuIndex::parse(id); index && !field.is_scalar()) {
+      gpus.insert(index->text());
     } else if (is_uuid || id == "all") {
-      gpus.insert(is_uuid ? "GPU" + id.substr(3) : id);
+      gpus.insert(is_uuid ? (id[0] == 'g' ? "GPU" : "MIG") + id.substr(3) : id);
     } else {
       gpu.reject("a choice of GPUs", "write all, or a list of indices and whole UUIDs");
     }

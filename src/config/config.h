@@ -44,6 +44,9 @@ struct KubernetesSettings {
   bool list_by_index = false;
 };
 
+// Whether the driver also holds each slice to its cap, through the slice's cgroup.
+enum class DriverCap { kOff, kRequired, kWherePossible };
+
 struct Config {
   std::optional<Mode> mode;  // what `--mode auto` means; nothing leaves it to the agent
   MpsSettings mps;
@@ -56,6 +59,9 @@ struct Config {
   std::set<std::string> excluded_gpus;  // indices, UUIDs, or "all"
   bool show_arguments = false;          // of each job's command, to every user
   std::chrono::milliseconds history_retention = std::chrono::days(365);
+  std::optional<Bytes>
+      host_reserve;  // what an integrated GPU leaves to the host; nothing is an eighth
+  DriverCap driver_cap = DriverCap::kOff;
   Sharing sharing;
   KubernetesSettings kubernetes;
 

@@ -8,6 +8,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 
 namespace gpuslice::ledger {
 
@@ -36,8 +37,10 @@ using Text = std::array<char, kSize>;
 
 enum class Mode : std::uint32_t { kIsolated = 1, kOverlap = 2 };
 
+constexpr bool is_instance(std::string_view uuid) { return uuid.starts_with("MIG-"); }
+
 struct GpuTerms {
-  Text<48> uuid;  // "GPU-…", as NVML spells it
+  Text<48> uuid;  // "GPU-…" or "MIG-…", as NVML spells it
   std::uint64_t memory_limit;
   std::uint32_t compute;  // 0: no limit and no guarantee
   // -1, 0 or 1: who goes first for time that no guarantee claims. Agents that did not know these

@@ -105,8 +105,8 @@ std::string format_labels(const Labels& labels) {
   return "{" + join(pairs, ",") + "}";
 }
 
-Labels identify(int index, const GpuUuid& uuid) {
-  return {{"gpu", std::to_string(index)}, {"uuid", uuid.text}};
+Labels identify(const GpuIndex& index, const GpuUuid& uuid) {
+  return {{"gpu", index.text()}, {"uuid", uuid.text}};
 }
 
 // A scheduler's label keeps its name unless that is ours, Prometheus's, or not allowed.

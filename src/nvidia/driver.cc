@@ -1,5 +1,7 @@
 #include "nvidia/driver.h"
 
+#include <algorithm>
+
 #include "abi/cuda.h"
 #include "abi/cuda_functions.h"
 #include "nvidia/library.h"
@@ -24,8 +26,13 @@ void check(const char* function, CUresult result) {
                                            name != nullptr ? name : "an error", int(result)));
 }
 
-GpuUuid spell(const CUuuid& uuid) {
-  std::string text = "GPU";
+// The second version, from CUDA 11.4, gives a MIG instance's UUID where the first gives its parent's.
+GpuUuid uuid_of(CUdevice device) {
+  CUuuid first{};
+  CHECK_CUDA(cuDeviceGetUuid, &first, device);
+  CUuuid uuid = first;
+  CUDA(cuDeviceGetUuid_v2, &uuid, device);
+  std::string text = std::ranges::equal(uuid.bytes, first.bytes) ? "GPU" : "MIG";
   for (int i = 0; i < 16; ++i) {
     const bool starts_group = i == 0 || i == 4 || i == 6 || i == 8 || i == 10;
     text +=
@@ -36,7 +43,7 @@ GpuUuid spell(const CUuuid& uuid) {
 
 }  // namespace
 
-std::vector<GpuUuid> cuda_devices(bool prove) {
+std::vector<CudaDevice> cuda_devices(bool prove) {
   const CUresult started = CUDA(cuInit, 0U);
   // CUDA_VISIBLE_DEVICES can hide every GPU, by naming none or by naming one twice.
   if (!prove && (started == CUDA_ERROR_NO_DEVICE || started == CUDA_ERROR_INVALID_DEVICE)) {
@@ -45,13 +52,13 @@ std::vector<GpuUuid> cuda_devices(bool prove) {
   check("cuInit", started);
   int count = 0;
   CHECK_CUDA(cuDeviceGetCount, &count);
-  std::vector<GpuUuid> devices;
+  std::vector<CudaDevice> devices;
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     CUdevice device = 0;
-    CUuuid uuid{};
+    std::size_t memory = 0;
     CHECK_CUDA(cuDeviceGet, &device, ordinal);
-    CHECK_CUDA(cuDeviceGetUuid, &uuid, device);
-    devices.push_back(spell(uuid));
+    CHECK_CUDA(cuDeviceTotalMem_v2, &memory, device);
+    devices.push_back({uuid_of(device), static_cast<Bytes>(memory)});
     if (!prove) continue;
     CUcontext context = nullptr;
     CHECK_CUDA(cuDevicePrimaryCtxRetain, &context, device);

@@ -5,11 +5,17 @@
 #include <vector>
 
 #include "base/gpu_uuid.h"
+#include "base/units.h"
 
 namespace gpuslice::nvidia {
 
+struct CudaDevice {
+  GpuUuid uuid;  // An instance may be spelled as a GPU is, so compare the digits.
+  Bytes memory = 0;
+};
+
 // The GPUs that CUDA shows this process, by ordinal. With `prove`, it also makes a context on each.
 // Throws an Error that names the call that failed.
-std::vector<GpuUuid> cuda_devices(bool prove);
+std::vector<CudaDevice> cuda_devices(bool prove);
 
 }  // namespace gpuslice::nvidia

@@ -19,6 +19,8 @@ class Library {
     }
   }
 
+  bool has(const char* name) const { return dlsym(handle_, name) != nullptr; }
+
   // Calls a function by name. One that this driver is too old to have gives `absent`.
   template <typename Function, typename Result, typename... Arguments>
   Result call(const char* name, Result absent, Arguments... arguments) const {

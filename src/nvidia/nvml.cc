@@ -2,7 +2,9 @@
 
 #include <array>
 
-#include "abi/nvml.h"
+#include "abi/limits_nvml.h"
+#include "base/files.h"
+#include "base/text.h"
 #include "nvidia/library.h"
 
 #define NVML(function, ...)                \
@@ -29,7 +31,70 @@ void check(nvmlReturn_t result, std::string_view action) {
               fmt::format("cannot {} ({})", action, describe(result)));
 }
 
+MemoryKind memory_kind_of(nvmlDevice_t device) {
+  if (nvmlMemory_t memory{}; NVML(nvmlDeviceGetMemoryInfo, device, &memory) == NVML_ERROR_NOT_SUPPORTED) {
+    return MemoryKind::kHosts;
+  }
+  unsigned node = 0;
+  return NVML(nvmlDeviceGetNumaNodeId, device, &node) == NVML_SUCCESS ? MemoryKind::kNumaNode : MemoryKind::kOwn;
+}
+
+// What cannot be reclaimed. It is 0 unless /proc/meminfo is about memory of that size, since a
+// container can be shown its own limit there.
+Bytes used_on_host(Bytes size) {
+  const std::vector<std::string> fields = words(read_file("/proc/meminfo").value_or(""));
+  const auto figure = [&](const char* name) {
+    const auto found = std::ranges::find(fields, name);
+    return fields.end() - found > 1 ? parse_integer<Bytes>(found[1]).value_or(0) * 1024 : 0;
+  };
+  const Bytes total = figure("MemTotal:");
+  const Bytes available = figure("MemAvailable:");
+  return std::abs(total - size) <= size / 16 ? std::max<Bytes>(size - available, 0) : 0;
+}
+
+// NVML ends an instance's name with it, as in "NVIDIA A100-SXM4-40GB MIG 1c.3g.20gb".
+std::string profile_of(const std::string& name, const nvmlDeviceAttributes_t& size) {
+  if (const std::size_t mark = name.rfind("MIG "); mark != name.npos) return name.substr(mark + 4);
+  const bool is_part = size.computeInstanceSliceCount < size.gpuInstanceSliceCount;
+  return fmt::format("{}{}g.{}gb", is_part ? fmt::format("{}c.", size.computeInstanceSliceCount) : "",
+                     size.gpuInstanceSliceCount, (size.memorySizeMB + 1023) / 1024);
+}
+
+// Little is documented of what an instance's handle answers, so the rest is the parent's.
+Gpu identify_instance(const Gpu& parent, nvmlDevice_t handle, int index, int slices_in_gpu) {
+  constexpr std::string_view kAction = "identify a MIG instance";
+  Gpu gpu = parent;
+  gpu.handle = handle;
+  gpu.index.instance = index;
+  std::array<char, NVML_DEVICE_UUID_V2_BUFFER_SIZE> text{};
+  const auto room = static_cast<unsigned>(text.size());
+  check(NVML(nvmlDeviceGetUUID, handle, text.data(), room), kAction);
+  gpu.uuid = {text.data()};
+  if (NVML(nvmlDeviceGetName, handle, text.data(), room) == NVML_SUCCESS) gpu.name = text.data();
+  unsigned gpu_instance = 0;
+  unsigned compute_instance = 0;
+  nvmlDeviceAttributes_t size{};
+  check(NVML(nvmlDeviceGetGpuInstanceId, handle, &gpu_instance), kAction);
+  check(NVML(nvmlDeviceGetComputeInstanceId, handle, &compute_instance), kAction);
+  check(NVML(nvmlDeviceGetAttributes_v2, handle, &size), kAction);
+  gpu.instance = {parent.uuid, static_cast<int>(gpu_instance), static_cast<int>(compute_instance),
+                  profile_of(gpu.name, size)};
+  const std::int64_t slices = std::max(size.computeInstanceSliceCount, 1U);
+  gpu.part_of_memory = {slices, std::max<std::int64_t>(size.gpuInstanceSliceCount, slices)};
+  gpu.part_of_compute = {slices, std::max<std::int64_t>(slices_in_gpu, slices)};
+  return gpu;
+}
+
+std::string why_no_driver_cap(const Gpu& gpu) {
+  constexpr int kCudaWithCaps = 13040;
+  if (gpu.mig) return "the driver has none for MIG";
+  if (gpu.memory_kind == MemoryKind::kHosts) return "the driver has none for an integrated GPU";
+  const bool has_it = cuda_version() >= kCudaWithCaps && nvml_library().has("nvmlDeviceSetMemoryLimits_v1");
+  return has_it ? "" : "it needs driver 615 or later";
+}
+
 Reading read_totals(const Gpu& gpu) {
+  if (gpu.memory_kind == MemoryKind::kHosts) return {.total = gpu.size};
   nvmlMemory_v2_t memory{.version = nvmlMemory_v2};
   if (NVML(nvmlDeviceGetMemoryInfo_v2, gpu.handle, &memory) != NVML_SUCCESS) {
     nvmlMemory_t old{};  // Before r510 the reserve counts as used, by no process.
@@ -94,6 +159,7 @@ std::optional<Gpu> identify_gpu(int index) {
       NVML(nvmlDeviceGetUUID, gpu.handle, text.data(), room) != NVML_SUCCESS) {
     return std::nullopt;  // Lost, or closed to us by a cgroup. The others can still serve.
   }
+  gpu.board = gpu.handle;
   gpu.uuid = {text.data()};
   if (NVML(nvmlDeviceGetName, gpu.handle, text.data(), room) == NVML_SUCCESS) {
     gpu.name = text.data();
@@ -107,9 +173,32 @@ std::optional<Gpu> identify_gpu(int index) {
   }
   if (unsigned now = 0, next = 0;
       NVML(nvmlDeviceGetMigMode, gpu.handle, &now, &next) == NVML_SUCCESS) {
+    gpu.has_mig = true;
     gpu.mig = now == NVML_DEVICE_MIG_ENABLE;
   }
+  gpu.memory_kind = memory_kind_of(gpu.handle);
   return gpu;
+}
+
+std::vector<Gpu> devices_on(Gpu gpu) {
+  constexpr std::string_view kAction = "list its MIG instances";
+  if (!gpu.has_mig) return {gpu};
+  unsigned now = 0;
+  unsigned next = 0;
+  check(NVML(nvmlDeviceGetMigMode, gpu.handle, &now, &next), kAction);
+  gpu.mig = now == NVML_DEVICE_MIG_ENABLE;
+  unsigned count = 0;
+  if (gpu.mig) check(NVML(nvmlDeviceGetMaxMigDeviceCount, gpu.handle, &count), kAction);
+  std::vector<Gpu> instances;
+  for (unsigned index = 0; index < count; ++index) {
+    nvmlDevice_t handle = nullptr;
+    const nvmlReturn_t result = NVML(nvmlDeviceGetMigDeviceHandleByIndex, gpu.handle, index, &handle);
+    if (result == NVML_ERROR_NOT_FOUND || result == NVML_ERROR_NO_PERMISSION) continue;
+    check(result, kAction);
+    instances.push_back(identify_instance(gpu, handle, static_cast<int>(index), static_cast<int>(count)));
+  }
+  if (instances.empty()) return {gpu};
+  return instances;
 }
 
 void throw_no_gpu() {
@@ -120,7 +209,7 @@ void throw_no_gpu() {
 std::vector<Gpu> discover_gpus() {
   std::vector<Gpu> gpus;
   for (int index = 0, count = count_gpus(); index < count; ++index) {
-    if (auto gpu = identify_gpu(index)) gpus.push_back(std::move(*gpu));
+    if (const auto gpu = identify_gpu(index)) std::ranges::move(devices_on(*gpu), std::back_inserter(gpus));
   }
   if (gpus.empty()) throw_no_gpu();
   return gpus;
@@ -130,11 +219,18 @@ Device device_of(const Gpu& gpu) {
   constexpr int kVolta = 70;
   constexpr int kCudaWithMoreClients = 13010;
   Device device{gpu.uuid, gpu.index, gpu.minor, gpu.name};
-  if (gpu.mig) device.can.why_no_slices = "it is in MIG mode, which gpuslice does not support";
+  device.mig = gpu.instance;
+  device.part_of_memory = gpu.part_of_memory;
+  device.memory_kind = gpu.memory_kind;
+  device.can.why_no_driver_cap = why_no_driver_cap(gpu);
+  if (gpu.mig && !gpu.instance) {
+    device.can.why_no_slices = device.can.why_no_mps = "it is in MIG mode, and has no instances";
+  }
   if (gpu.capability != 0 && gpu.capability < kVolta) {
     device.can.why_no_mps = "its limits need compute capability 7.0";
   }
   if (cuda_version() >= kCudaWithMoreClients) device.can.mps_clients = 60;
+  device.can.mps_clients = static_cast<int>(gpu.part_of_compute.of(device.can.mps_clients));
   return device;
 }
 
@@ -143,7 +239,8 @@ std::vector<int> missing_gpus(const std::vector<Gpu>& found) {
   check(NVML(nvmlDeviceGetCount_v2, &count), "count the GPUs");
   std::vector<int> missing;
   for (int index = 0; index < static_cast<int>(count); ++index) {
-    if (std::ranges::count(found, index, &Gpu::index) == 0) missing.push_back(index);
+    const auto is_on_it = [&](const Gpu& gpu) { return gpu.index.gpu == index; };
+    if (std::ranges::none_of(found, is_on_it)) missing.push_back(index);
   }
   return missing;
 }
@@ -154,6 +251,7 @@ int cuda_version() {
 }
 
 Reading read_memory(const Gpu& gpu) {
+  if (gpu.mig && !gpu.instance) return {};  // It has nothing to offer, and asking needs privilege.
   // Memory is taken and given back between these calls. Totals from both sides of the lists keep
   // that from looking like memory that nobody holds.
   Reading reading = read_totals(gpu);
@@ -163,7 +261,11 @@ Reading read_memory(const Gpu& gpu) {
   const Bytes used_after = read_totals(gpu).used;
   reading.moved = std::abs(used_after - reading.used);
   reading.used = std::min(reading.used, used_after);
-  if (nvmlComputeMode_t mode{}; NVML(nvmlDeviceGetComputeMode, gpu.handle, &mode) == NVML_SUCCESS) {
+  if (gpu.memory_kind == MemoryKind::kHosts) {
+    for (const GpuProcess& process : reading.processes) reading.used += process.memory;
+    reading.used_on_host = used_on_host(gpu.size);
+  }
+  if (nvmlComputeMode_t mode{}; NVML(nvmlDeviceGetComputeMode, gpu.board, &mode) == NVML_SUCCESS) {
     reading.compute_mode = static_cast<ComputeMode>(mode);
   }
   return reading;
@@ -194,13 +296,30 @@ std::optional<std::map<pid_t, int>> utilization_by_process(const Gpu& gpu) {
 
 ComputeMode compute_mode(const Gpu& gpu) {
   nvmlComputeMode_t mode{};
-  check(NVML(nvmlDeviceGetComputeMode, gpu.handle, &mode), "read the compute mode");
+  check(NVML(nvmlDeviceGetComputeMode, gpu.board, &mode), "read the compute mode");
   return static_cast<ComputeMode>(mode);
 }
 
 void set_compute_mode(const Gpu& gpu, ComputeMode mode) {
-  check(NVML(nvmlDeviceSetComputeMode, gpu.handle, static_cast<nvmlComputeMode_t>(mode)),
+  check(NVML(nvmlDeviceSetComputeMode, gpu.board, static_cast<nvmlComputeMode_t>(mode)),
         "set the compute mode");
+}
+
+// Where the driver keeps the count itself, it has no word for "no cap" but an error.
+CgroupCap cgroup_cap(const Gpu& gpu, const std::string& cgroup) {
+  nvmlGetMemoryLimits_v1_t limits{.nameSpace = cgroup.c_str()};
+  const nvmlReturn_t result = NVML(nvmlDeviceGetMemoryLimits_v1, gpu.handle, &limits);
+  if (result == NVML_ERROR_NOT_FOUND || result == NVML_ERROR_NOT_SUPPORTED) return {};
+  check(result, "read the cap of " + cgroup);
+  const auto limit = static_cast<Bytes>(limits.hardLimit);
+  return {limit >= 0 ? std::optional(limit) : std::nullopt, static_cast<Bytes>(limits.currentUsed)};
+}
+
+// A job above its soft limit may be ended to make room for others, so that is as high as the hard.
+void set_cgroup_cap(const Gpu& gpu, const std::string& cgroup, std::optional<Bytes> limit) {
+  nvmlSetMemoryLimits_v1_t limits{cgroup.c_str(), static_cast<unsigned long long>(limit.value_or(0)),
+                                  static_cast<unsigned long long>(limit.value_or(-1))};
+  check(NVML(nvmlDeviceSetMemoryLimits_v1, gpu.handle, &limits), "set the cap of " + cgroup);
 }
 
 nvmlEventSet_st* subscribe_to_xids(const std::vector<Gpu>& gpus) {
@@ -208,7 +327,7 @@ nvmlEventSet_st* subscribe_to_xids(const std::vector<Gpu>& gpus) {
   if (NVML(nvmlEventSetCreate, &events) != NVML_SUCCESS) return nullptr;
   bool any = false;
   for (const Gpu& gpu : gpus) {
-    any |= NVML(nvmlDeviceRegisterEvents, gpu.handle, nvmlEventTypeXidCriticalError, events) ==
+    any |= NVML(nvmlDeviceRegisterEvents, gpu.board, nvmlEventTypeXidCriticalError, events) ==
            NVML_SUCCESS;
   }
   if (!any) NVML(nvmlEventSetFree, events);

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "slices/gpu_index.h"
 #include "slices/slice.h"
 
 namespace gpuslice {
@@ -50,7 +51,7 @@ struct Reservation {
 
 struct GpuState {
   GpuUuid gpu;
-  int index = 0;
+  GpuIndex index;
   Bytes total = 0;
   Bytes unmanaged = 0;  // held by programs outside gpuslice
   Bytes usable = 0;    // total, less that and the driver's reserve; the MPS server is not taken off
@@ -70,6 +71,8 @@ struct GpuState {
   int mps_client_limit = 48;
 
   std::optional<Reservation> reservation;
+  std::optional<GpuUuid> parent;  // of a MIG instance
+  std::string why_no_driver_cap;  // only where the configuration requires one
 
   template <typename Amount>
   Amount sum(Amount Tenant::*field) const {

@@ -140,6 +140,15 @@ std::variant<Offer, Obstacle> make_offer(const Demand& demand, Mode mode, const 
   if (grant.memory > most) {
     return Obstacle{Code::kInvalid, false, fmt::format("can give at most {}", format_size(most))};
   }
+  if (!gpu_state.why_no_driver_cap.empty() && policy.capped && !demand.is_whole_gpu()) {
+    return Obstacle{
+        Code::kUnavailable, false,
+        "cannot have the driver's cap, which is required: " + gpu_state.why_no_driver_cap};
+  }
+  if (gpu_state.parent && demand.may_be_suspended()) {
+    return Obstacle{Code::kUnavailable, false,
+                    "is a MIG instance, on which the driver cannot suspend a job"};
+  }
   if (mode == Mode::kOverlap) {
     if (auto obstacle = mps_obstacle(demand, gpu_state, policy)) return *obstacle;
   }

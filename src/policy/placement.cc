@@ -114,7 +114,7 @@ std::string list_reasons(const std::vector<Rejection>& rejections) {
     if (!seen.insert(text).second) continue;
     std::vector<std::string> indices;
     for (const Rejection& other : rejections) {
-      if (other.obstacle.text == text) indices.push_back(std::to_string(other.gpu_state->index));
+      if (other.obstacle.text == text) indices.push_back(other.gpu_state->index.text());
     }
     parts.push_back(fmt::format("{} {} {}", indices.size() == 1 ? "GPU" : "each of GPUs",
                                 join(indices, ","), text));
@@ -155,6 +155,9 @@ Refusal explain(const Demand& demand, const std::vector<Rejection>& rejections,
   if (may_pass) {
     return refuse(Code::kGpuFault, "no healthy GPU for " + wanted,
                   "see 'gpuslice ls', or add --wait to queue");
+  }
+  if (any(Code::kUnavailable)) {
+    return refuse(Code::kInvalid, "no GPU suits " + wanted, "use another GPU, or see 'gpuslice doctor'");
   }
   return refuse(Code::kInvalid, wanted + " is larger than any GPU that the job may use",
                 "ask for less memory: a slice's size is for each GPU, and is never split");

@@ -12,4 +12,8 @@ namespace gpuslice {
 std::vector<const GpuState*> select_gpus(const Demand& demand,
                                          std::span<const GpuState> gpu_states);
 
+// The MIG instances of the GPU that `id` names. None if it names anything else.
+std::vector<const GpuState*> instances_of(const std::string& id,
+                                          std::span<const GpuState> gpu_states);
+
 }  // namespace gpuslice

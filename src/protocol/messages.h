@@ -74,6 +74,7 @@ struct Acquire {  // -> Granted
 };
 struct Lookup {  // -> Granted
   std::string key;
+  bool as_member = false;  // The caller is in the job's cgroup, and its program is about to start.
 };
 struct Release {  // -> Done, once the slice is free or its processes have had time to go
   std::string key;

@@ -53,9 +53,16 @@ inline constexpr std::string_view kType<Configuration> = "configuration";
 template <>
 inline constexpr std::string_view kType<Failure> = "failure";
 
+void describe_member(const char* name, auto& member, auto& field) { field(name, member); }
+// The first release knew an index as one number.
+void describe_member(const char* name, GpuIndex& index, auto& field) {
+  field(name, index.gpu);
+  field("instance", index.instance);
+}
+
 // A member's name is its name in JSON, so renaming one breaks the formats. tests/unit/formats
 // holds a sample of each, which catches that.
-#define GPUSLICE_FIELD(member) field(#member, value.member);
+#define GPUSLICE_FIELD(member) describe_member(#member, value.member, field);
 #define GPUSLICE_SCHEMA(Type, ...)                                         \
   void describe(Type& value, auto&& field) {                               \
     NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(GPUSLICE_FIELD, __VA_ARGS__)) \
@@ -65,28 +72,31 @@ GPUSLICE_SCHEMA(Fraction, numerator, denominator)
 GPUSLICE_SCHEMA(Process, pid, start_time)
 GPUSLICE_SCHEMA(Demand, memory, compute, share, gpu_count, gpus, visible_gpus, mode, preferred_mode,
                 processes, burst, priority, suspendable, suspend_idle, placement, in_a_sweep)
-GPUSLICE_SCHEMA(Lease, uid, gid, anchor, any_user, enforced)
+GPUSLICE_SCHEMA(Lease, uid, gid, anchor, any_user, enforced, pod)
 GPUSLICE_SCHEMA(Container, leader, uid, gid)
 GPUSLICE_SCHEMA(Request, key, name, command, demand, wait, lease, fingerprint, labels, needs,
                 container, keep)
 GPUSLICE_SCHEMA(Grant, gpu, memory, compute)
+GPUSLICE_SCHEMA(CappedCgroup, directory, origin, proven)
 GPUSLICE_SCHEMA(Slice, id, key, name, command, uid, gid, leader, lease, released, labels, grants,
                 whole, mode, mode_reason, processes, burst, directory, mps_pipe_directory,
                 launch_percentage, fingerprint, incident, earlier_compute, earlier_processes,
-                priority, suspendable, suspend_idle, is_a_containers, keep, run_time)
+                priority, suspendable, suspend_idle, is_a_containers, keep, run_time, shares_memory,
+                cgroup)
 
+GPUSLICE_SCHEMA(MigInstance, parent, gpu_instance, compute_instance, profile)
 GPUSLICE_SCHEMA(ProgramStatus, pid, memory_used, user, command)
 GPUSLICE_SCHEMA(MpsStatus, state, pipe_directory, memory_used, problem)
 GPUSLICE_SCHEMA(GpuStatus, uuid, index, minor, name, memory_total, memory_usable, memory_granted,
                 memory_free, memory_unmanaged, compute_granted, time_busy, healthy, problem, mps,
-                unmanaged, drained)
+                unmanaged, drained, mig, memory_left_to_host)
 GPUSLICE_SCHEMA(GrantStatus, uuid, index, memory_limit, memory_used, memory_peak, refusals,
                 compute_limit, compute_used, compute_in_force, held_seconds, memory_refused,
                 memory_needed, gpu_seconds, used_gpu_seconds, busy_seconds)
 GPUSLICE_SCHEMA(SliceStatus, name, user, state, mode, mode_reason, burst, processes, pids, command,
                 started, ended, lease, fingerprint, labels, warnings, gpus, priority, suspendable,
                 suspend_idle_seconds, idle_seconds, waiting_for, memory_on_host, suspensions,
-                suspended_seconds, id, uid, exit_status, seconds_left)
+                suspended_seconds, id, uid, exit_status, seconds_left, enforced_by)
 GPUSLICE_SCHEMA(QueuedStatus, name, user, wants, reason, since, priority)
 GPUSLICE_SCHEMA(UsageRow, user, name, gpu, uuid, jobs, failed, out_of_memory, gpu_seconds,
                 used_gpu_seconds, busy_seconds, memory_peak)
@@ -97,7 +107,7 @@ GPUSLICE_SCHEMA(BatchReport, seconds, lines)
 GPUSLICE_SCHEMA(Status, gpus, slices, queued, queue, missing_gpus, users)
 
 GPUSLICE_SCHEMA(Acquire, request)
-GPUSLICE_SCHEMA(Lookup, key)
+GPUSLICE_SCHEMA(Lookup, key, as_member)
 GPUSLICE_SCHEMA(Release, key)
 GPUSLICE_SCHEMA(Relabel, key, labels)
 GPUSLICE_SCHEMA(StopTerms, grace, main_only)

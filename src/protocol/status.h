@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "policy/gpu_state.h"
+#include "slices/device.h"
 #include "slices/slice.h"
 #include "slices/slice_state.h"
 
@@ -34,7 +36,7 @@ struct MpsStatus {
 
 struct GpuStatus {
   GpuUuid uuid;
-  int index = 0;
+  GpuIndex index;
   std::optional<int> minor;
   std::string name;
   Bytes memory_total = 0;
@@ -48,12 +50,28 @@ struct GpuStatus {
   std::optional<std::string> problem;
   std::optional<MpsStatus> mps;
   std::vector<ProgramStatus> unmanaged;
-  std::optional<std::string> drained;  // why it is out of service, and so takes no new jobs
+  std::optional<MigInstance> mig;
+  std::optional<Bytes> memory_left_to_host;  // by an integrated GPU
+  std::optional<std::string> drained;        // why it is out of service, and so takes no new jobs
 };
+
+inline std::optional<GpuUuid> parent_of(const GpuStatus& gpu) {
+  return gpu.mig ? std::optional(gpu.mig->parent) : std::nullopt;
+}
+
+// Enough of each for policy/selection.h to find it by its names.
+inline std::vector<GpuState> identities_of(const std::vector<GpuStatus>& gpus) {
+  std::vector<GpuState> gpu_states;
+  gpu_states.reserve(gpus.size());
+  for (const GpuStatus& gpu : gpus) {
+    gpu_states.push_back({.gpu = gpu.uuid, .index = gpu.index, .parent = parent_of(gpu)});
+  }
+  return gpu_states;
+}
 
 struct GrantStatus {
   GpuUuid uuid;
-  int index = 0;  // -1 if the GPU is no longer there
+  GpuIndex index;  // -1 if the GPU is no longer there
   Bytes memory_limit = 0;
   Bytes memory_used = 0;
   Bytes memory_peak = 0;
@@ -113,6 +131,7 @@ struct SliceStatus {
   bool ran_out_of_memory() const {
     return has_failed() && std::ranges::any_of(gpus, &GrantStatus::refusals);
   }
+  std::vector<std::string> enforced_by;  // of "library", "mps", "driver" and "mig"
 
   bool has_been_held() const { return std::ranges::any_of(gpus, &GrantStatus::was_held); }
 };

@@ -20,7 +20,7 @@ constexpr std::array kNames{kVisibleDevices, kPipeDirectory, kThreadPercentage, 
 std::optional<std::size_t> find_gpu(std::string_view name, std::span<const ledger::GpuTerms> gpus) {
   while (name.starts_with(' ')) name.remove_prefix(1);
   while (name.ends_with(' ')) name.remove_suffix(1);
-  if (name.starts_with("GPU-")) {
+  if (name.starts_with("GPU-") || ledger::is_instance(name)) {
     const auto matches = [&](const ledger::GpuTerms& gpu) {
       return std::string_view(gpu.uuid.data()).starts_with(name);
     };

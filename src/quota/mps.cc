@@ -26,8 +26,10 @@ bool daemon_is_listening(const ledger::Terms& terms) {
          (error == ECONNREFUSED && find_daemon(terms.mps_pipe_directory.data()));
 }
 
-// No GPU with thread percentages has more than 128 cores in an SM.
+// No GPU with thread percentages has more than 128 cores in an SM. For a MIG instance NVML may count
+// its parent's.
 bool sees_only_some_sms(CUdevice device, const char* uuid) {
+  if (ledger::is_instance(uuid)) return false;
   const std::optional<int> sms = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
   return sms && *sms * 128U < count_cores(uuid).value_or(0);
 }

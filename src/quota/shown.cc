@@ -76,6 +76,28 @@ std::optional<unsigned> index_in(const ledger::Terms& terms, const NvmlUuid& uui
   return std::nullopt;
 }
 
+nvmlDevice_t own_device(const ledger::Terms& terms, nvmlDevice_t device) {
+  const char* uuid = terms.gpus[0].uuid.data();  // A slice with an instance has nothing else.
+  nvmlDevice_t instance = nullptr;
+  nvmlDevice_t parent = nullptr;
+  const bool is_parent =
+      source.origin() == Origin::kSlice && ledger::is_instance(uuid) &&
+      REAL(nvmlDeviceGetHandleByUUID)(uuid, &instance) == NVML_SUCCESS &&
+      REAL(nvmlDeviceGetDeviceHandleFromMigDeviceHandle)(instance, &parent) == NVML_SUCCESS &&
+      nvml_uuid(parent) == nvml_uuid(device);
+  return is_parent ? instance : device;
+}
+
+nvmlDevice_t own_device(nvmlDevice_t device) {
+  with_terms(
+      When::kInSlice, [] { return NVML_SUCCESS; },
+      [&](const ledger::Terms& terms) {
+        device = own_device(terms, device);
+        return NVML_SUCCESS;
+      });
+  return device;
+}
+
 std::uint64_t Share::used() const {
   if (gpu != nullptr) return Process::running()->locked([&] { return gpu->job_total(); });
   return record ? source.view().tally_others(*record, ledger::Scrutiny::kLocks).bytes : 0;

@@ -17,6 +17,8 @@ namespace {
 
 using Uuid = decltype(ledger::GpuTerms::uuid);
 
+constexpr std::size_t kPrefixSize = 3;  // "GPU" or "MIG", which CUDA does not tell us
+
 // Once the driver has started it cannot be stopped, so what was decided then stands.
 struct Outcome {
   Lock lock;
@@ -29,11 +31,14 @@ struct Outcome {
 
 constinit Outcome outcome;
 
+// The second version, from CUDA 11.4, gives a MIG instance's UUID where the first gives its parent's.
 Uuid uuid_of(CUdevice device) {
-  CUuuid binary{};
-  Uuid text{"GPU"};
-  if (REAL(cuDeviceGetUuid)(&binary, device) != CUDA_SUCCESS) return {};
-  std::size_t size = 3;
+  CUuuid first{};
+  if (REAL(cuDeviceGetUuid)(&first, device) != CUDA_SUCCESS) return {};
+  CUuuid binary = first;
+  if (REAL_FUNCTION(cuDeviceGetUuid_v2)::is_resolved()) REAL(cuDeviceGetUuid_v2)(&binary, device);
+  Uuid text = std::memcmp(&binary, &first, sizeof first) == 0 ? Uuid{"GPU"} : Uuid{"MIG"};
+  std::size_t size = kPrefixSize;
   for (std::size_t byte = 0; byte < sizeof binary.bytes; ++byte) {
     const bool begins_group = byte == 0 || (byte >= 4 && byte <= 10 && byte % 2 == 0);
     size += std::snprintf(&text[size], text.size() - size, begins_group ? "-%02x" : "%02x",
@@ -48,7 +53,7 @@ CUresult check_gpus(const ledger::Terms& terms, const Selection& selection, std:
     const Uuid found = ordinal < count ? uuid_of(static_cast<CUdevice>(ordinal)) : Uuid{"missing"};
     const char* wanted =
         ordinal < selection.count ? terms.gpus[selection.indices[ordinal]].uuid.data() : "none";
-    if (std::strcmp(found.data(), wanted) == 0) continue;
+    if (std::strcmp(found.data() + kPrefixSize, wanted + kPrefixSize) == 0) continue;
     log(Level::kError,
         "CUDA device %zu is %s, but in slice \"%s\" it should be %s; check that the GPU is "
         "available here, and that nothing starts CUDA without going through the preloaded library",
@@ -84,6 +89,7 @@ CUresult enrol_gpus(ledger::Terms& terms, std::size_t count, Selection& records)
   X(cuCtxDestroy_v2) X(cuCtxDetach) X(cuCtxGetDevice) X(cuCtxPopCurrent_v2) \
   X(cuCtxPushCurrent_v2) X(cuDeviceGetAttribute) X(cuDeviceGetCount) \
   X(cuDeviceGetDefaultMemPool) X(cuDeviceGetGraphMemAttribute) X(cuDeviceGetUuid) \
+  X(cuDeviceGetUuid_v2) \
   X(cuDevicePrimaryCtxGetState) X(cuDevicePrimaryCtxRelease) X(cuDevicePrimaryCtxRelease_v2) \
   X(cuDevicePrimaryCtxReset) X(cuDevicePrimaryCtxReset_v2) X(cuDevicePrimaryCtxRetain) \
   X(cuDeviceTotalMem_v2) X(cuEventCreate) X(cuEventDestroy_v2) X(cuEventElapsedTime) \

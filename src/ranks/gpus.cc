@@ -57,8 +57,7 @@ Gpus::Gpus() {
        lines_from({{installed_program("gpuslice"), kSurveyCommand}, mps::in_our_slice()})) {
     const std::vector<std::string> fields = words(line);
     if (fields.size() != 3) continue;
-    gpu_states_.push_back(
-        {.gpu = {fields[0]}, .index = parse_integer<int>(fields[1]).value_or(-1)});
+    gpu_states_.push_back({.gpu = {fields[0]}, .index = GpuIndex::parse(fields[1]).value_or(-1)});
     capabilities_.push_back(parse_integer<int>(fields[2]).value_or(0));
   }
 }

@@ -37,7 +37,7 @@ Json describe(const GpuReport& report) {
                       {"seconds", std::chrono::duration<double>(finding.time).count()},
                       {"programs", describe(finding.programs)}});
   }
-  return {{"uuid", report.gpu.uuid.text}, {"index", report.gpu.index},
+  return {{"uuid", report.gpu.uuid.text}, {"index", report.gpu.index.gpu},
           {"name", report.gpu.name},      {"memory_total", report.gpu.memory_total},
           {"checks", std::move(checks)},  {"mps_replies", describe(report.mps_replies)}};
 }

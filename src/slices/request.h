@@ -62,6 +62,7 @@ struct Lease {
   // it.
   bool any_user = false;
   bool enforced = true;  // if not, the room is booked and use is counted, but nothing is limited
+  std::string pod;       // the UID of the one pod that it is for, which names that pod's cgroup
 };
 
 // Says that the job is a container's. Its processes can be any user's, and need not descend from

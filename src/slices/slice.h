@@ -31,6 +31,13 @@ inline std::vector<GpuUuid> sorted_gpus(const std::vector<Grant>& grants) {
   return gpus;
 }
 
+// The cgroup on which the driver has been, or is about to be, asked to keep the slice's cap.
+struct CappedCgroup {
+  std::string directory;
+  std::string origin;   // where the job was, if the agent made this cgroup for it
+  bool proven = false;  // The cap was read back before the job began.
+};
+
 // One job's grant. This is the agent's record, and the truth; the ledger holds a copy for the job.
 struct Slice {
   SliceId id = 0;
@@ -68,6 +75,10 @@ struct Slice {
 
   bool is_a_containers = false;  // see Container
 
+  // Its device draws on memory that is not all its own, so even a whole one needs its cap.
+  bool shares_memory = false;
+  std::optional<CappedCgroup> cgroup;
+
   // What ends it: its job's first process, or else the release of its key.
   bool ends_with_its_command() const { return !lease; }
   // Who answers for it: a scheduler, or else its user, under the limits on users.
@@ -79,7 +90,7 @@ struct Slice {
   // It has no neighbours and no limit to keep to, so its job is left as it would be without a
   // slice.
   bool is_unshared() const {
-    return whole && std::ranges::all_of(grants, [](const Grant& grant) {
+    return whole && !shares_memory && std::ranges::all_of(grants, [](const Grant& grant) {
              return grant.compute == 0 || grant.compute == kWholeGpu;
            });
   }

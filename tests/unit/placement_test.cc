@@ -21,7 +21,7 @@ class PlacementTest : public testing::Test {
     return plan;
   }
   int gpu_for(const Demand& demand) {
-    return state_of(admit(demand).grants.front().gpu, gpu_states_).index;
+    return state_of(admit(demand).grants.front().gpu, gpu_states_).index.gpu;
   }
   Refusal refusal_of(const Demand& demand) {
     return std::get<Refusal>(place(demand, gpu_states_, policy_));

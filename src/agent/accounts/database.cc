@@ -245,7 +245,7 @@ void store(const std::string& path, std::span<const SliceStatus> jobs, Timestamp
       for (std::size_t position = 0; position < job.gpus.size(); ++position) {
         const GrantStatus& gpu = job.gpus[position];
         insert
-            .with(job.ended, job.id, job.name, position, job.started, job.user, gpu.index,
+            .with(job.ended, job.id, job.name, position, job.started, job.user, gpu.index.gpu,
                   gpu.uuid.text, gpu.gpu_seconds, gpu.used_gpu_seconds, gpu.busy_seconds,
                   gpu.memory_limit, gpu.memory_peak, gpu.refusals, job.exit_status,
                   name_of(job.state), job.uid, without_arguments(job.command))

@@ -67,9 +67,9 @@ QuotaEnforcer::QuotaEnforcer(Node node) : node_(std::move(node)) {}
 
 // A container is given its GPUs' pages before it has a slice.
 void QuotaEnforcer::catch_up() {
-  if (gpus_with_pages_ == node_.gpus.size()) return;
+  if (generation_with_pages_ == node_.gpus.generation()) return;
   for (const MonitoredGpu& gpu : node_.gpus) provide_turn_page(gpu.device().uuid);
-  gpus_with_pages_ = node_.gpus.size();
+  generation_with_pages_ = node_.gpus.generation();
 }
 
 void QuotaEnforcer::restore() {
@@ -79,6 +79,13 @@ void QuotaEnforcer::restore() {
     provide_pid_socket(running.slice());
     if (!identity_of(own_mps_directory(running.slice()))) provide_directory(running.slice());
   }
+}
+
+void QuotaEnforcer::complete(Slice& slice) const {
+  slice.shares_memory = std::ranges::any_of(slice.grants, [&](const Grant& grant) {
+    const MonitoredGpu* gpu = node_.gpus.find(grant.gpu);
+    return gpu != nullptr && gpu->device().shares_memory();
+  });
 }
 
 void QuotaEnforcer::apply(RunningSlice& running) {

@@ -15,6 +15,7 @@ class QuotaEnforcer final : public Enforcer {
 
   void catch_up() override;
   void restore() override;
+  void complete(Slice& slice) const override;
   void apply(RunningSlice& running) override;
   void release(RunningSlice& running) override;
 
@@ -25,7 +26,7 @@ class QuotaEnforcer final : public Enforcer {
   ledger::Terms terms_of(const Slice& slice) const;
 
   Node node_;
-  std::size_t gpus_with_pages_ = 0;
+  int generation_with_pages_ = 0;  // of the list of GPUs
   std::map<SliceId, std::unique_ptr<Listener>> pid_sockets_;
 };
 

@@ -33,12 +33,15 @@ void Drains::set(const GpuUuid& gpu, const std::optional<std::string>& reason) {
 // The target, since applying a configuration must not start MPS on a GPU that it leaves out.
 void Drains::describe(GpuState& gpu_state) const {
   const std::set<std::string>& excluded = config_.target().excluded_gpus;
-  gpu_state.is_excluded = excluded.contains("all") || excluded.contains(gpu_state.gpu.text) ||
-                          excluded.contains(std::to_string(gpu_state.index));
+  gpu_state.is_excluded =
+      std::ranges::any_of(names_of(gpu_state.gpu, gpu_state.index, gpu_state.parent),
+                          [&](const std::string& name) { return excluded.contains(name); });
   if (gpu_state.is_excluded) {
     gpu_state.drained = "the configuration leaves it out";
   } else if (const auto found = reasons_.find(gpu_state.gpu); found != reasons_.end()) {
     gpu_state.drained = found->second;
+  } else if (gpu_state.parent && has(*gpu_state.parent)) {
+    gpu_state.drained = reasons_.at(*gpu_state.parent);
   }
 }
 

@@ -69,16 +69,18 @@ void MonitoredGpu::try_recovery(const GpuState& gpu_state) {
   }
   next_recovery_ = loop_.in(kXidQuarantine);
   source_.try_context(device_.uuid, [this, count = xid_count_](const Failure& failure) {
+    --contexts_being_tried_;
     if (failure || count != xid_count_) return;
     log("GPU {} works again", device_.index);
     xid_.clear();
     wake_();
   });
+  ++contexts_being_tried_;
 }
 
-MonitoredGpus::MonitoredGpus(Loop& loop, DeviceSource& source, OnFault on_fault, Callback wake)
+MonitoredGpus::MonitoredGpus(Loop& loop, DeviceSource& source, OnFault on_fault, const Callback& wake)
     : source_(source) {
-  const auto found = [this, &loop, wake = std::move(wake)](const Device& device) {
+  const auto found = [this, &loop, wake](const Device& device) {
     newcomers_.emplace_back(device, loop, source_, wake);
     wake();
   };
@@ -91,13 +93,29 @@ MonitoredGpus::MonitoredGpus(Loop& loop, DeviceSource& source, OnFault on_fault,
     }
     on_fault(uuid, description);
   };
-  source_.watch({found, faulted});
+  const auto gone = [this, wake](const GpuUuid& uuid) {
+    const auto is_it = [&](const MonitoredGpu& gpu) { return gpu.device().uuid == uuid; };
+    if (newcomers_.remove_if(is_it) == 0) leavers_.insert(uuid);
+    wake();
+  };
+  source_.watch({found, faulted, gone});
   catch_up();
   for (const int index : missing()) log("GPU {}: {}", index, Status::kWhyMissing);
 }
 
 void MonitoredGpus::catch_up() {
-  if (newcomers_.empty()) return;
+  departed_.remove_if([](const MonitoredGpu& gpu) { return !gpu.awaits_an_answer(); });
+  if (!is_behind()) return;
+  for (auto next = gpus_.begin(); next != gpus_.end();) {
+    const auto gpu = next++;
+    if (leavers_.erase(gpu->device().uuid) == 0) continue;
+    log("GPU {} ({}) has gone", gpu->device().index, gpu->device().uuid.text);
+    departed_.splice(departed_.end(), gpus_, gpu);
+  }
+  for (const MonitoredGpu& gpu : newcomers_) {
+    if (generation_ > 0) log("GPU {} ({}) has come", gpu.device().index, gpu.device().uuid.text);
+  }
+  ++generation_;
   gpus_.splice(gpus_.end(), newcomers_);
   gpus_.sort([](const auto& a, const auto& b) { return a.device().index < b.device().index; });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <list>
+#include <set>
 
 #include "agent/awaited.h"
 #include "agent/observe/device_source.h"
@@ -26,6 +27,8 @@ class MonitoredGpu {
   std::string fault() const;
   bool may_recover() const { return !read_failure_.empty() || !xid_.empty(); }
 
+  bool awaits_an_answer() const { return is_reading_ || contexts_being_tried_ > 0; }
+
   void note_xid(std::string description);
   // After an Xid has had time to pass, a new context shows whether the GPU works again.
   void try_recovery(const GpuState& gpu_state);
@@ -45,17 +48,21 @@ class MonitoredGpu {
   std::string xid_;
   Moment next_recovery_;
   int xid_count_ = 0;
+  int contexts_being_tried_ = 0;
 };
 
 // In the order of their indices.
 class MonitoredGpus {
  public:
   using OnFault = std::function<void(const GpuUuid&, const std::string& description)>;
-  MonitoredGpus(Loop& loop, DeviceSource& source, OnFault on_fault, Callback wake);
+  MonitoredGpus(Loop& loop, DeviceSource& source, OnFault on_fault, const Callback& wake);
 
-  // Takes in the GPUs that have been found since. It is for the start of a round, so that every GPU
-  // of a round has been read.
+  // Takes in the GPUs that have been found since, and drops those that have gone. It is for the
+  // start of a round, so that every GPU of a round has been read.
   void catch_up();
+  bool is_behind() const { return !newcomers_.empty() || !leavers_.empty(); }
+  // Changes whenever the list does.
+  int generation() const { return generation_; }
 
   // Null if it is not among them, as when an adopted slice's GPU has been lost.
   const MonitoredGpu* find(const GpuUuid& uuid) const;
@@ -71,6 +78,9 @@ class MonitoredGpus {
   DeviceSource& source_;
   std::list<MonitoredGpu> gpus_;
   std::list<MonitoredGpu> newcomers_;
+  std::set<GpuUuid> leavers_;
+  std::list<MonitoredGpu> departed_;  // until the answers that they are owed have come
+  int generation_ = 0;
 };
 
 }  // namespace gpuslice

@@ -1,4 +1,4 @@
-// The real devices. Each has a thread of its own, since NVML can hang for one GPU and not the rest.
+// The real devices. Each GPU has a thread of its own, since NVML can hang for one GPU and not the rest.
 #pragma once
 
 #include <condition_variable>
@@ -27,20 +27,33 @@ class NvmlSource final : public DeviceSource {
   nvidia::Gpu handle_of(const GpuUuid& gpu) const;
 
  private:
+  struct Found {
+    nvidia::Gpu gpu;
+    Device device;
+    bool operator==(const Found&) const = default;
+  };
+  struct Read {
+    GpuUuid device;
+    bool with_utilization;
+    OnSample done;
+  };
   struct Worker {
     int index = 0;
     // Under the mutex.
     bool has_answered = false;
-    std::optional<std::pair<nvidia::Gpu, Device>> identity;  // Once it is set, it never changes.
-    Callback task;
-    std::condition_variable has_task;
+    std::vector<Found> found;  // the GPU, or its instances; only its own thread changes this
+    std::vector<Read> reads;
+    std::condition_variable has_reads;
     // The loop's own.
-    bool is_reported = false;
+    std::vector<Found> reported;
   };
 
   void work(Worker& worker);
-  void report_new();
-  void watch_for_xids(const std::vector<nvidia::Gpu>& gpus);
+  void look_again(Worker& worker, nvidia::Gpu& gpu);
+  void publish(Worker& worker, const std::vector<nvidia::Gpu>& devices);
+  void serve(const Worker& worker, const Read& read, Failure failure);
+  void report_changes();
+  void watch_for_xids(const std::vector<const Worker*>& workers);
 
   Loop& loop_;
   Events events_;

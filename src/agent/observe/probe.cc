@@ -16,19 +16,15 @@ Bytes ungranted(const GpuState& gpu_state) {
   return gpu_state.usable - gpu_state.sum(&Tenant::memory);
 }
 
-}  // namespace
-
-void run_probe(const std::vector<GpuUuid>& gpus, const std::optional<std::string>& pipe_directory,
-               const std::optional<Credentials>& account) {
-  std::vector<std::string> uuids;
-  uuids.reserve(gpus.size());
-  for (const GpuUuid& gpu : gpus) uuids.push_back(gpu.text);
-  Command probe{
-      {installed_program("gpusliced"), "probe", "--contexts"}, mps::clean_environment(), account};
+// What it printed, as words.
+std::vector<std::string> ask_probe(const char* flag, const std::vector<std::string>& uuids,
+                                   const std::optional<std::string>& pipe_directory,
+                                   const std::optional<Credentials>& account) {
+  Command probe{{installed_program("gpusliced"), "probe", flag}, mps::clean_environment(), account};
   probe.environment.set("CUDA_VISIBLE_DEVICES", join(uuids, ","));
   probe.environment.set(mps::kPipeVariable, pipe_directory.value_or("/dev/null"));
 
-  const Milliseconds timeout = kColdStart + 2s * gpus.size();
+  const Milliseconds timeout = kColdStart + 2s * uuids.size();
   const Outcome outcome = run(probe, Deadline(timeout));
   if (!outcome.status) {
     throw Error(Code::kTimeout,
@@ -37,10 +33,28 @@ void run_probe(const std::vector<GpuUuid>& gpus, const std::optional<std::string
   if (outcome.status != 0) {
     throw Error(Code::kGpuFault, fmt::format("a test client failed: {}", trim(outcome.err)));
   }
-  if (words(outcome.out) != uuids) {
+  return words(outcome.out);
+}
+
+}  // namespace
+
+void run_probe(const std::vector<GpuUuid>& gpus, const std::optional<std::string>& pipe_directory,
+               const std::optional<Credentials>& account) {
+  std::vector<std::string> uuids;
+  uuids.reserve(gpus.size());
+  for (const GpuUuid& gpu : gpus) uuids.push_back(gpu.text);
+  const std::vector<std::string> shown = ask_probe("--contexts", uuids, pipe_directory, account);
+  const auto is_it = [](const std::string& text, const GpuUuid& gpu) { return GpuUuid{text}.digits() == gpu.digits(); };
+  if (!std::ranges::equal(shown, gpus, is_it)) {
     throw Error(Code::kGpuFault, fmt::format("a test client was shown [{}], and not [{}]",
-                                             join(words(outcome.out), " "), join(uuids, " ")));
+                                             join(shown, " "), join(uuids, " ")));
   }
+}
+
+Bytes probe_size(const GpuUuid& gpu) {
+  const auto size = parse_integer<Bytes>(join(ask_probe("--sizes", {gpu.text}, {}, {}), " "));
+  if (size > 0) return *size;
+  throw Error(Code::kGpuFault, "neither NVML nor CUDA gives its size");
 }
 
 bool has_room_for_probe(const GpuState& gpu_state) {
@@ -53,9 +67,11 @@ bool is_too_soon_for_probe(const GpuState& gpu_state) {
   return gpu_state.draining > 0 && ungranted(gpu_state) - gpu_state.draining < kServerAndContext;
 }
 
-int probe_main(bool make_contexts) {
+int probe_main(bool make_contexts, bool print_sizes) {
   try {
-    for (const GpuUuid& gpu : nvidia::cuda_devices(make_contexts)) fmt::print("{}\n", gpu.text);
+    for (const auto& [uuid, size] : nvidia::cuda_devices(make_contexts)) {
+ fmt::print("{}\n", print_sizes ? std::to_string(size) : uuid.text);
+}
     return 0;
   } catch (const Error& error) {
     fmt::print(stderr, "{}\n", error.what());  // Bare, since the parent quotes it.

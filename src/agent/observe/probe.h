@@ -20,7 +20,10 @@ bool has_room_for_probe(const GpuState& gpu_state);
 // Memory is still draining, and a probe or an MPS server would take a running job's in its place.
 bool is_too_soon_for_probe(const GpuState& gpu_state);
 
-// The other end. Prints the UUID of each GPU that CUDA shows.
-int probe_main(bool make_contexts);
+// The GPU's size as CUDA has it, for when NVML does not say. Blocks and throws as run_probe does.
+Bytes probe_size(const GpuUuid& gpu);
+
+// The other end. Prints the UUID of each GPU that CUDA shows, or else its size.
+int probe_main(bool make_contexts, bool print_sizes);
 
 }  // namespace gpuslice

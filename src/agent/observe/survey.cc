@@ -1,5 +1,7 @@
 #include "agent/observe/survey.h"
 
+#include "policy/offer.h"
+
 #include "policy/vacancy.h"
 
 namespace gpuslice {
@@ -23,6 +25,23 @@ std::optional<Bytes> claim(std::map<pid_t, nvidia::GpuProcess>& unclaimed, pid_t
   return unclaimed.extract(found).mapped().memory;
 }
 
+// What one compute instance's jobs hold beyond its part, the others cannot have.
+void share_overdrafts(const std::vector<const MonitoredGpu*>& sharers,
+                      std::vector<GpuState>& gpu_states) {
+  const auto overdraft_on = [&](const MonitoredGpu* gpu) {
+    const GpuState& gpu_state = state_of(gpu->device().uuid, gpu_states);
+    return std::max<Bytes>(0, gpu_state.sum(&Tenant::memory) - usable_memory(gpu_state));
+  };
+  Bytes all = 0;
+  for (const MonitoredGpu* gpu : sharers) all += overdraft_on(gpu);
+  for (const MonitoredGpu* gpu : sharers) {
+    const Bytes others = all - overdraft_on(gpu);
+    GpuState& gpu_state = state_of(gpu->device().uuid, gpu_states);
+    gpu_state.unmanaged += others;
+    gpu_state.usable -= others;
+  }
+}
+
 }  // namespace
 
 Survey::Survey(Loop& loop, Awaited& awaited, MonitoredGpus& gpus, RunningSlices& slices,
@@ -37,11 +56,15 @@ Survey::Survey(Loop& loop, Awaited& awaited, MonitoredGpus& gpus, RunningSlices&
       on_exit_(std::move(on_exit)) {}
 
 void Survey::take(bool with_utilization, Completion done) {
+  for (auto& [name, findings] : findings_) findings.devices.clear();
   for (MonitoredGpu& gpu : gpus_) {
-    if (const GpuUuid& uuid = gpu.device().uuid; !findings_.contains(uuid)) {
+    const std::string name = gpu.device().memory_name();
+    if (!findings_.contains(name)) {
       findings_.emplace(
-          uuid, Findings{{loop_, awaited_, slices_, names_, on_exit_}, Residue(loop_.now())});
+          name, Findings{{loop_, awaited_, slices_, names_, on_exit_}, Residue(loop_.now())});
     }
+    findings_.at(name).devices.push_back(&gpu);
+    findings_.at(name).servers.try_emplace(gpu.device().uuid);
     gpu.begin_read(with_utilization, awaited_);
   }
   awaited_.then([this, done = std::move(done)] {
@@ -51,38 +74,87 @@ void Survey::take(bool with_utilization, Completion done) {
 }
 
 void Survey::expect_release(const GpuUuid& gpu) {
-  if (findings_.contains(gpu)) findings_.at(gpu).residue.expect_release(loop_.now());
+  const MonitoredGpu* found = gpus_.find(gpu);
+  const auto findings = findings_.find(found != nullptr ? found->device().memory_name() : "");
+  if (findings != findings_.end()) findings->second.residue.expect_release(loop_.now());
+}
+
+std::optional<std::size_t> Survey::Findings::position_in(const RunningSlice& running) const {
+  for (const MonitoredGpu* gpu : devices) {
+    if (const auto position = running.position_of(gpu->device().uuid)) return position;
+  }
+  return std::nullopt;
+}
+
+// Each compute instance has the totals of all, and its own list of processes.
+nvidia::Reading Survey::reading_of(const Findings& findings) const {
+  const MonitoredGpu& first = *findings.devices.front();
+  nvidia::Reading reading = first.sample().memory;
+  for (const MonitoredGpu* gpu : std::span(findings.devices).subspan(1)) {
+    const nvidia::Reading& other = gpu->sample().memory;
+    const Bytes most = std::max(reading.used + reading.moved, other.used + other.moved);
+    reading.used = std::min(reading.used, other.used);
+    reading.moved = most - reading.used;
+    std::ranges::copy(other.processes, std::back_inserter(reading.processes));
+  }
+  if (const auto reserve = left_to_host(first.device())) {
+    // What the host's programs have beyond their reserve is like an unmanaged program's on any GPU.
+    reading.reserved = *reserve;
+    reading.used = std::max(reading.used, reading.used_on_host - *reserve);
+  }
+  return reading;
+}
+
+std::optional<Bytes> Survey::left_to_host(const Device& device) const {
+  if (device.memory_kind != MemoryKind::kHosts) return std::nullopt;
+  const Bytes total = gpus_.find(device.uuid)->sample().memory.total;
+  return std::min(total, host_reserve_.value_or(total / 8));
+}
+
+std::vector<ProgramStatus> Survey::unmanaged(const Device& device) const {
+  const Findings& findings = findings_.at(device.memory_name());
+  if (findings.devices.front()->device() != device) return {};
+  return findings.unmanaged;
 }
 
 void Survey::match_ledgers() {
   for (MonitoredGpu& gpu : gpus_) gpu.finish_read();
   // Ledgers second: a process joins its ledger before NVML lists it.
   for (RunningSlice& running : slices_) running.read_ledger();
-  for (const MonitoredGpu& gpu : gpus_) match_ledgers_on(gpu);
+  for (auto& [name, findings] : findings_) {
+    if (!findings.devices.empty()) match_ledgers_on(findings);
+  }
 }
 
-void Survey::match_ledgers_on(const MonitoredGpu& gpu) {
-  const GpuUuid& uuid = gpu.device().uuid;
-  Findings& findings = findings_.at(uuid);
+void Survey::match_ledgers_on(Findings& findings) {
+  findings.reading = reading_of(findings);
   Unclaimed& unclaimed = findings.unclaimed;
   unclaimed.clear();
-  for (const nvidia::GpuProcess& process : gpu.sample().memory.processes) {
+  for (const nvidia::GpuProcess& process : findings.reading.processes) {
     unclaimed[process.pid] = process;
   }
-  findings.footprint = enforcer_.footprint_on(uuid);
+  findings.in_flux = false;
+  for (const MonitoredGpu* gpu : findings.devices) {
+    const Footprint footprint = enforcer_.footprint_on(gpu->device().uuid);
+    findings.servers.at(gpu->device().uuid).footprint = footprint;
+    findings.in_flux = findings.in_flux || footprint.in_flux;
+  }
   const auto has_left = [&](const auto& entry) { return !unclaimed.contains(entry.first); };
-  if (std::erase_if(findings.unclaimed_since, has_left) > 0 || findings.footprint.in_flux) {
-    expect_release(uuid);
+  if (std::erase_if(findings.unclaimed_since, has_left) > 0 || findings.in_flux) {
+    findings.residue.expect_release(loop_.now());
   }
   for (const auto& [pid, process] : unclaimed) findings.unclaimed_since.emplace(pid, loop_.now());
 
-  findings.server = claim(unclaimed, findings.footprint.server.value_or(0));
-  if (findings.server > 0) findings.mps_memory = findings.server;
-  findings.credit = credit_ledgers(uuid, unclaimed);
+  for (const MonitoredGpu* gpu : findings.devices) {
+    Server& server = findings.servers.at(gpu->device().uuid);
+    server.listed = claim(unclaimed, server.footprint.server.value_or(0));
+    if (server.listed > 0) server.memory = server.listed;
+  }
+  findings.credit = credit_ledgers(findings);
   // A job's process that dies between the two readings is still listed, and has left its ledger.
   for (auto& [pid, since] : findings.unclaimed_since) {
     const bool is_unclaimed = unclaimed.contains(pid);
-    if (is_unclaimed && !since) expect_release(uuid);
+    if (is_unclaimed && !since) findings.residue.expect_release(loop_.now());
     since = is_unclaimed ? std::optional(since.value_or(loop_.now())) : std::nullopt;
   }
 
@@ -90,7 +162,7 @@ void Survey::match_ledgers_on(const MonitoredGpu& gpu) {
   for (const auto& [pid, process] : unclaimed) {
     if (!process.may_be_several()) rest.push_back(pid);
   }
-  findings.unlisted.keep_only(rest, !findings.footprint.in_flux);
+  findings.unlisted.keep_only(rest, !findings.in_flux);
 }
 
 // Takes the ledgers' processes out of `unclaimed`, and returns how much memory is theirs.
@@ -98,17 +170,18 @@ void Survey::match_ledgers_on(const MonitoredGpu& gpu) {
 // A job in a container and the agent may know one process by two numbers, since newer drivers give
 // each caller the PIDs of its own namespace. So the kernel's word to us comes first. The process's
 // own claim serves where both get the host's PIDs and the agent is in a container.
-Survey::Credit Survey::credit_ledgers(const GpuUuid& gpu, Unclaimed& unclaimed) {
+Survey::Credit Survey::credit_ledgers(Findings& findings) {
+  Unclaimed& unclaimed = findings.unclaimed;
   std::map<const ledger::ProcessUsage*, std::optional<Bytes>> figures;
   for (const RunningSlice& running : slices_) {
-    if (!running.position_of(gpu)) continue;
+    if (!findings.position_in(running)) continue;
     for (const auto& process : running.attached())
       figures[&process] = claim(unclaimed, process.pid);
   }
 
   Credit theirs;
   for (RunningSlice& running : slices_) {
-    const auto position = running.position_of(gpu);
+    const auto position = findings.position_in(running);
     if (!position) continue;
     Credit own;
     Bytes without_context = 0;  // A context is charged for as soon as the driver begins on it.
@@ -154,44 +227,50 @@ Survey::Credit Survey::credit_ledgers(const GpuUuid& gpu, Unclaimed& unclaimed) 
 
 void Survey::account_for_the_rest() {
   for (RunningSlice& running : slices_) running.escapes.clear();
-  for (const MonitoredGpu& gpu : gpus_) account_for_the_rest_on(gpu);
+  for (auto& [name, findings] : findings_) {
+    if (!findings.devices.empty()) account_for_the_rest_on(findings);
+  }
   for (RunningSlice& running : slices_) {
     running.claim_own_mps_servers();
     running.was_surveyed = std::ranges::all_of(running.slice().grants, [&](const Grant& grant) {
       const MonitoredGpu* gpu = gpus_.find(grant.gpu);
-      return gpu != nullptr && gpu->has_answered() && !findings_.at(grant.gpu).footprint.in_flux;
+      return gpu != nullptr && gpu->has_answered() &&
+             !findings_.at(gpu->device().memory_name()).in_flux;
     });
   }
 }
 
-void Survey::put_down_to_its_owner(const UnlistedProcess& unlisted, const GpuUuid& gpu,
+void Survey::put_down_to_its_owner(const UnlistedProcess& unlisted, Findings& findings,
                                    Bytes memory) {
   RunningSlice* running = unlisted.slice ? slices_.find(*unlisted.slice) : nullptr;
+  const auto position = running != nullptr ? findings.position_in(*running) : std::nullopt;
   if (running != nullptr) {
+    const GpuUuid& gpu =
+        position ? running->slice().grants[*position].gpu : findings.devices.front()->device().uuid;
     // With no ledger to look in, there is no telling that it lacks the library.
     const bool is_confirmed = running->ledger() && loop_.since(unlisted.first_seen) > kEscapeTime;
     running->escapes.push_back(
         {unlisted.process, gpu, memory, is_confirmed, unlisted.has_lost_the_library});
   }
-  if (const auto position = running != nullptr ? running->position_of(gpu) : std::nullopt) {
+  if (position) {
     SliceOccupancy& occupancy = running->occupancy[*position];
     occupancy.used += memory;
     occupancy.held += memory;
     occupancy.peak = std::max(occupancy.peak, occupancy.used);
   } else {
-    Findings& findings = findings_.at(gpu);
     findings.unmanaged.push_back(
         {unlisted.process.pid, memory, names_.of(unlisted.uid), unlisted.command});
     findings.unmanaged_memory += memory;
   }
 }
 
-void Survey::account_for_the_rest_on(const MonitoredGpu& gpu) {
-  const nvidia::Reading& reading = gpu.sample().memory;
-  Findings& findings = findings_.at(gpu.device().uuid);
+void Survey::account_for_the_rest_on(Findings& findings) {
+  const nvidia::Reading& reading = findings.reading;
   const Credit& credit = findings.credit;
-  const std::optional<Bytes>& server = findings.server;
-  Bytes unexplained = reading.used - credit.listed - credit.unlisted - server.value_or(0);
+  Bytes unexplained = reading.used - credit.listed - credit.unlisted;
+  for (const MonitoredGpu* gpu : findings.devices) {
+    unexplained -= findings.servers.at(gpu->device().uuid).listed.value_or(0);
+  }
 
   findings.unmanaged.clear();
   findings.unmanaged_memory = 0;
@@ -204,28 +283,30 @@ void Survey::account_for_the_rest_on(const MonitoredGpu& gpu) {
     if (unlisted == nullptr || process.memory == 0) figureless += process.entries;
     if (unlisted != nullptr) {
       unexplained -= process.memory;
-      put_down_to_its_owner(*unlisted, gpu.device().uuid, process.memory);
+      put_down_to_its_owner(*unlisted, findings, process.memory);
       continue;
     }
     unseen.push_back({pid, process.memory});
     // A PID that all share says nothing of whose the memory is, or of how long it has been there.
     if (process.may_be_several()) continue;
     all_unseen += process.memory;
-    if (!findings.footprint.in_flux && loop_.since(findings.unclaimed_since.at(pid).value_or(
-                                           loop_.now())) > Residue::kSettleTime) {
+    if (!findings.in_flux && loop_.since(findings.unclaimed_since.at(pid).value_or(loop_.now())) >
+                                 Residue::kSettleTime) {
       long_unseen += process.memory;
     }
   }
 
-  if (server.value_or(0) == 0 && findings.footprint.has_server) {
+  for (const MonitoredGpu* gpu : findings.devices) {
+    Server& server = findings.servers.at(gpu->device().uuid);
+    if (server.listed.value_or(0) != 0 || !server.footprint.has_server) continue;
     // With no figure for the server, its cost is what first turns up that is small enough.
     const Bytes rise = unexplained - findings.residue.lasting();
-    if (!findings.mps_memory && rise > 0 && rise <= kLargestMpsServer) findings.mps_memory = rise;
-    unexplained -= findings.mps_memory.value_or(0);
-    figureless -= server ? 0 : 1;
+    if (!server.memory && rise > 0 && rise <= kLargestMpsServer) server.memory = rise;
+    unexplained -= server.memory.value_or(0);
+    figureless -= server.listed ? 0 : 1;
   }
   const Bytes slack = kDriverSlack + credit.managed + (figureless > 0 ? 0 : credit.uncharged);
-  if (gpu.has_answered()) {
+  if (findings.has_answered()) {
     findings.residue.bound(unexplained + reading.moved + credit.fresh - slack);
     findings.residue.observe(
         findings.residue.beyond_slack(unexplained, slack, all_unseen - credit.nameless),
@@ -241,6 +322,9 @@ void Survey::account_for_the_rest_on(const MonitoredGpu& gpu) {
     covered -= program.memory_used;
     findings.unmanaged.push_back(std::move(program));
   }
+  // Where freed memory can stay counted, what lasts in nobody's name is there for the taking.
+  const bool is_stale = findings.devices.front()->device().memory_kind == MemoryKind::kNumaNode;
+  findings.unmanaged_memory += findings.residue.lasting() - (is_stale ? covered : 0);
   findings.foreign_mps =
       std::any_of(reading.processes.begin(), reading.processes.end(), [&](const auto& process) {
         return process.mps_client &&
@@ -254,16 +338,18 @@ std::vector<GpuState> Survey::gpu_states() const {
   std::vector<GpuState> gpu_states;
   for (const MonitoredGpu& gpu : gpus_) {
     const Device& device = gpu.device();
-    const nvidia::Reading& reading = gpu.sample().memory;
-    const Findings& findings = findings_.at(device.uuid);
+    const Findings& findings = findings_.at(device.memory_name());
+    const nvidia::Reading& reading = findings.reading;
+    const Fraction part = device.part_of_memory;
     GpuState& gpu_state =
-        gpu_states.emplace_back(GpuState{device.uuid, device.index, reading.total});
-    gpu_state.unmanaged = findings.unmanaged_memory + findings.residue.lasting();
-    gpu_state.usable = reading.total - reading.reserved - gpu_state.unmanaged;
+        gpu_states.emplace_back(GpuState{device.uuid, device.index, part.of(reading.total)});
+    if (device.mig) gpu_state.parent = device.mig->parent;
+    gpu_state.unmanaged = part.of(findings.unmanaged_memory);
+    gpu_state.usable = part.of(reading.total - reading.reserved) - gpu_state.unmanaged;
     gpu_state.draining = findings.residue.draining();
     gpu_state.unsettled = !findings.residue.is_expected();
     gpu_state.fault = gpu.fault();
-    gpu_state.mps_memory = findings.mps_memory;
+    gpu_state.mps_memory = findings.servers.at(device.uuid).memory;
     gpu_state.exclusive = reading.compute_mode == nvidia::ComputeMode::kExclusiveProcess;
     for (const RunningSlice& running : slices_) {
       if (const auto position = running.position_of(device.uuid)) {
@@ -278,12 +364,16 @@ std::vector<GpuState> Survey::gpu_states() const {
       gpu_state.mps_problem_may_pass = true;
     }
   }
+  for (const auto& [name, findings] : findings_) {
+    if (findings.devices.size() > 1) share_overdrafts(findings.devices, gpu_states);
+  }
   return gpu_states;
 }
 
 bool Survey::is_settled() const {
-  return std::all_of(findings_.begin(), findings_.end(),
-                     [](const auto& entry) { return entry.second.residue.draining() == 0; });
+  return std::all_of(findings_.begin(), findings_.end(), [](const auto& entry) {
+    return entry.second.devices.empty() || entry.second.residue.draining() == 0;
+  });
 }
 
 }  // namespace gpuslice

@@ -22,12 +22,14 @@ class Survey {
   // added or freed until `done`. After a failure, the figures are not to be acted on.
   void take(bool with_utilization, Completion done);
   void expect_release(const GpuUuid& gpu);
+  // What an integrated GPU leaves to the host. Nothing is an eighth.
+  void set_host_reserve(std::optional<Bytes> reserve) { host_reserve_ = reserve; }
 
   // The last survey's figures, with the slices and enforcers as they are now.
   std::vector<GpuState> gpu_states() const;
-  const std::vector<ProgramStatus>& unmanaged(const GpuUuid& gpu) const {
-    return findings_.at(gpu).unmanaged;
-  }
+  // Those in memory that several devices share are listed for the first.
+  std::vector<ProgramStatus> unmanaged(const Device& device) const;
+  std::optional<Bytes> left_to_host(const Device& device) const;
   bool is_settled() const;
 
  private:
@@ -45,28 +47,41 @@ class Survey {
     Bytes fresh = 0;      // the part of the last three that is too new to be surely on the GPU
   };
 
+  // One device's MPS server.
+  struct Server {
+    Footprint footprint;
+    std::optional<Bytes> listed;  // NVML's figure for it, in this survey
+    std::optional<Bytes> memory;  // what one has been found to cost
+  };
+
+  // About one GPU's memory, or one GPU instance's, which is surveyed once for all that share it.
   struct Findings {
     UnlistedProcesses unlisted;
     Residue residue;
     Bytes unmanaged_memory = 0;
     std::vector<ProgramStatus> unmanaged;
-    std::optional<Bytes> mps_memory;
+    std::vector<const MonitoredGpu*> devices;
+    std::map<GpuUuid, Server> servers;
     bool foreign_mps = false;
     std::map<pid_t, std::optional<Moment>> unclaimed_since;  // for each process that NVML lists
 
     // From the first half of a survey, for the second.
+    nvidia::Reading reading;
     Unclaimed unclaimed;
     Credit credit;
-    Footprint footprint;
-    std::optional<Bytes> server;  // NVML's figure for it
+    bool in_flux = false;  // An enforcer's processes are coming or going.
+
+    bool has_answered() const { return std::ranges::all_of(devices, &MonitoredGpu::has_answered); }
+    std::optional<std::size_t> position_in(const RunningSlice& running) const;
   };
 
   void match_ledgers();
-  void match_ledgers_on(const MonitoredGpu& gpu);
-  Credit credit_ledgers(const GpuUuid& gpu, Unclaimed& unclaimed);
+  nvidia::Reading reading_of(const Findings& findings) const;
+  void match_ledgers_on(Findings& findings);
+  Credit credit_ledgers(Findings& findings);
   void account_for_the_rest();
-  void account_for_the_rest_on(const MonitoredGpu& gpu);
-  void put_down_to_its_owner(const UnlistedProcess& unlisted, const GpuUuid& gpu, Bytes memory);
+  void account_for_the_rest_on(Findings& findings);
+  void put_down_to_its_owner(const UnlistedProcess& unlisted, Findings& findings, Bytes memory);
 
   Loop& loop_;
   Awaited& awaited_;
@@ -76,7 +91,8 @@ class Survey {
   const Drains& drains_;
   UserNames& names_;
   Callback on_exit_;
-  std::map<GpuUuid, Findings> findings_;
+  std::optional<Bytes> host_reserve_;
+  std::map<std::string, Findings> findings_;  // by Device::memory_name()
 };
 
 }  // namespace gpuslice

@@ -301,7 +301,18 @@ void Agent::serve(const CallerPtr& caller, const protocol::SetDrained& call) {
     throw Error(Code::kInvalid, fmt::format("the reason is longer than {} bytes", kLongestReason));
   }
   const std::vector<GpuState> gpu_states = survey_.gpu_states();
-  const GpuState& gpu = *select_gpus({.gpus = {call.gpu}}, gpu_states).front();
+  // A GPU in MIG mode is drained under its own UUID, which covers the instances that it has later.
+  const std::vector<const GpuState*> instances = instances_of(call.gpu, gpu_states);
+  GpuState gpu =
+      *(instances.empty() ? select_gpus({.gpus = {call.gpu}}, gpu_states) : instances).front();
+  if (!instances.empty()) {
+    gpu.gpu = std::exchange(gpu.parent, std::nullopt).value_or(gpu.gpu);
+    gpu.index.instance.reset();
+  }
+  if (!call.reason && gpu.parent && drains_.has(*gpu.parent)) {
+    throw Error(Code::kInvalid, fmt::format("all of GPU {} is drained", gpu.index.gpu),
+                fmt::format("run 'gpuslice undrain {}'", gpu.index.gpu));
+  }
   if (!call.reason && gpu.is_excluded) {
     throw Error(Code::kInvalid, fmt::format("the configuration leaves GPU {} out", gpu.index),
                 "remove it from excludeGpus");

@@ -8,9 +8,9 @@
 namespace gpuslice {
 namespace {
 
-int index_of(const GpuUuid& uuid, const MonitoredGpus& gpus) {
+GpuIndex index_of(const GpuUuid& uuid, const MonitoredGpus& gpus) {
   const MonitoredGpu* gpu = gpus.find(uuid);
-  return gpu != nullptr ? gpu->device().index : -1;
+  return gpu != nullptr ? gpu->device().index : GpuIndex(-1);
 }
 
 // The PID that NVML gives the agent for a process. Where the list lacks the memory that the process
@@ -70,7 +70,7 @@ std::vector<pid_t> pids_of(const RunningSlice& running) {
   return pids;
 }
 
-void warn_about_grant(const RunningSlice& running, std::size_t position, int index,
+void warn_about_grant(const RunningSlice& running, std::size_t position, GpuIndex index,
                       std::vector<std::string>& warnings) {
   constexpr Bytes kTolerance = 64 * kMiB;
   const Slice& slice = running.slice();
@@ -275,8 +275,10 @@ std::vector<GpuStatus> report_gpus(const MonitoredGpus& gpus, const Survey& surv
                                         .compute_granted = {gpu_state.sum(&Tenant::compute)},
                                         .healthy = gpu_state.fault.empty(),
                                         .problem = unless_empty(gpu_state.fault),
-                                        .unmanaged = survey.unmanaged(gpu_state.gpu),
+                                        .unmanaged = survey.unmanaged(gpu.device()),
                                         .drained = gpu_state.drained});
+    status.mig = gpu.device().mig;
+    status.memory_left_to_host = survey.left_to_host(gpu.device());
     enforcer.report(gpu_state, status);
     for (const RunningSlice& running : slices) {
       if (const auto position = running.position_of(gpu_state.gpu)) {

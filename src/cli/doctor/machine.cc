@@ -20,6 +20,9 @@ constexpr Milliseconds kTimeout = 5s;
 constexpr const char* kRevive =
     "look for Xid errors in dmesg; the GPU may need 'nvidia-smi --gpu-reset', or a reboot";
 
+constexpr const char* kDivide =
+    "make instances with 'nvidia-smi mig -cgi PROFILE -C', or turn MIG off";
+
 template <typename Answer>
 Answer await(BackgroundCall<Answer> call, Deadline deadline) {
   if (auto answer = call.result(deadline)) return *std::move(answer);
@@ -183,7 +186,9 @@ Status check_agent(Findings& findings, const StateDirectory& state) {
       if (gpu.healthy || (gpu.mps && gpu.mps->problem)) continue;
       findings.problem(
           fmt::format("it grants nothing on GPU {}: {}", gpu.index, gpu.problem.value_or("")),
-          kRevive);
+          gpu.memory_total == 0 && gpu.problem.value_or("").find("MIG") != std::string::npos
+              ? kDivide
+              : kRevive);
     }
     return status;
   } catch (const Error& error) {
@@ -241,7 +246,7 @@ void check_compute_modes(Findings& findings, const std::vector<Gpu>& gpus, const
       continue;
     }
     all_well = false;
-    const std::string fix = fmt::format("run 'nvidia-smi -i {} -c DEFAULT' as root", gpu.index);
+    const std::string fix = fmt::format("run 'nvidia-smi -i {} -c DEFAULT' as root", gpu.index.gpu);
     if (prohibited) {
       findings.problem(fmt::format("GPU {} is PROHIBITED, so nothing can run on it", gpu.index),
                        fix);
@@ -266,7 +271,10 @@ std::vector<GpuStatus> check_machine(Findings& findings) {
 
   std::vector<GpuStatus> identities;
   identities.reserve(gpus.size());
-  for (const Gpu& gpu : gpus) identities.push_back({gpu.uuid, gpu.index, gpu.minor});
+  for (const Gpu& gpu : gpus) {
+    identities.push_back(
+        {.uuid = gpu.uuid, .index = gpu.index, .minor = gpu.minor, .mig = gpu.instance});
+  }
   return identities;
 }
 

@@ -278,7 +278,7 @@ void check_gpu_lines(Findings& findings, const Node& node, const std::vector<Gpu
           fmt::format("make File= in {} and Gres= in slurm.conf agree with /dev/nvidia*",
                       node.gres_conf()));
     }
-    indices.push_back(std::to_string(gpu->index));
+    indices.push_back(gpu->index.text());
   }
   findings.ok("Slurm's GPUs, in order, are nvidia-smi's " + join(indices, ","));
 }

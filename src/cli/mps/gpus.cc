@@ -25,8 +25,10 @@ const std::vector<nvidia::Gpu>& all_gpus() {
 // GPUs are named here just as they are for a slice.
 std::vector<std::string> resolve(const Demand& demand) {
   std::vector<GpuState> gpu_states;
-  for (const nvidia::Gpu& gpu : all_gpus())
+  for (const nvidia::Gpu& gpu : all_gpus()) {
     gpu_states.push_back({.gpu = gpu.uuid, .index = gpu.index});
+    if (gpu.instance) gpu_states.back().parent = gpu.instance->parent;
+  }
   std::vector<std::string> uuids;
   for (const GpuState* gpu_state : select_gpus(demand, gpu_states))
     uuids.push_back(gpu_state->gpu.text);

@@ -81,8 +81,7 @@ Catalogue make_catalogue(const protocol::Configuration& configuration,
   std::set<std::string> unknown = settings.by_memory;
   const bool all_in_gib = unknown.erase("all") != 0;
   for (const GpuStatus& gpu : gpus) {
-    const auto times_named =
-        unknown.erase(gpu.uuid.text) + unknown.erase(std::to_string(gpu.index));
+    const auto times_named = unknown.erase(gpu.uuid.text) + unknown.erase(gpu.index.text());
     const bool in_gib = all_in_gib || times_named > 0;
     Resource& resource = in_gib ? by_memory : shared;
     ResourceOnGpu& on_gpu = resource.gpus.emplace_back(part_on(gpu, resource.mode));

@@ -15,7 +15,7 @@ enum class Unit { kGpu, kTimeSlice, kCappedTimeSlice, kReplica, kGib };
 // One GPU's part of a resource.
 struct ResourceOnGpu {
   GpuUuid gpu;
-  int index = 0;
+  GpuIndex index;
   int units = 1;
   Bytes memory = 0;     // what slices could have, if there were no programs outside gpuslice
   Bytes unmanaged = 0;  // what such programs hold

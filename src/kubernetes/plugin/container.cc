@@ -12,7 +12,7 @@ void name_gpus(const Delivery& delivery, const std::vector<const ResourceOnGpu*>
                Entry& entry) {
   std::vector<std::string> names;
   for (const ResourceOnGpu* on_gpu : gpus) {
-    names.push_back(delivery.by_index ? std::to_string(on_gpu->index) : on_gpu->gpu.text);
+    names.push_back(delivery.by_index ? on_gpu->index.text() : on_gpu->gpu.text);
     if (delivery.as_mounts) {
       entry.mounts.push_back({fmt::format("{}/{}", kDeviceMounts, names.back()), "/dev/null"});
     }

@@ -76,7 +76,7 @@ Ids prefer(const Resource& resource, const Ids& available, const Ids& required, 
           resource.is_enforced() && std::ssize(ids) >= missing && taken.size() == taken.count(gpu);
       const ResourceOnGpu* on_gpu = resource.find(gpu);
       return std::tuple(!keeps_it_whole, resource.packed ? std::ssize(ids) : -std::ssize(ids),
-                        on_gpu != nullptr ? on_gpu->index : INT_MAX);
+                        on_gpu != nullptr ? on_gpu->index : GpuIndex(INT_MAX));
     };
     const auto best = std::ranges::min_element(spare, {}, rank);
     auto& [gpu, ids] = *best;

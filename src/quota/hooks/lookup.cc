@@ -53,7 +53,8 @@ namespace {
   X(nvmlDeviceGetHandleByPciBusId_v2) X(nvmlDeviceGetHandleBySerial) X(nvmlDeviceGetHandleByUUID) \
   X(nvmlDeviceGetHandleByUUIDV) X(nvmlDeviceGetIndex) X(nvmlDeviceGetMPSComputeRunningProcesses) \
   X(nvmlDeviceGetMPSComputeRunningProcesses_v2) X(nvmlDeviceGetMPSComputeRunningProcesses_v3) \
-  X(nvmlDeviceGetMemoryInfo) X(nvmlDeviceGetMemoryInfo_v2) X(nvmlDeviceGetProcessUtilization) \
+  X(nvmlDeviceGetMemoryInfo) X(nvmlDeviceGetMemoryInfo_v2) \
+  X(nvmlDeviceGetMigDeviceHandleByIndex) X(nvmlDeviceGetProcessUtilization) \
   X(nvmlDeviceGetProcessesUtilizationInfo) X(nvmlDeviceGetRunningProcessDetailList) \
   X(nvmlInternalGetExportTable)
 // clang-format on

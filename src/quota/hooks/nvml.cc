@@ -26,7 +26,10 @@ nvmlReturn_t get_by_index(decltype(&nvmlDeviceGetHandleByIndex) real, unsigned i
         if (index >= terms.gpu_count) {
           return real(UINT_MAX, device);  // For the error of its choice.
         }
-        return REAL(nvmlDeviceGetHandleByUUID)(terms.gpus[index].uuid.data(), device);
+        const char* uuid = terms.gpus[index].uuid.data();
+        const nvmlReturn_t result = REAL(nvmlDeviceGetHandleByUUID)(uuid, device);
+        if (result != NVML_SUCCESS || !ledger::is_instance(uuid)) return result;
+        return REAL(nvmlDeviceGetDeviceHandleFromMigDeviceHandle)(*device, device);
       });
 }
 
@@ -38,7 +41,7 @@ nvmlReturn_t get_by_name(nvmlReturn_t (*real)(Name, nvmlDevice_t*), Name name,
       When::kInSlice, [=] { return real(name, device); },
       [=](const ledger::Terms& terms) {
         const nvmlReturn_t result = real(name, device);
-        if (result != NVML_SUCCESS || index_in(terms, nvml_uuid(*device))) return result;
+        if (result != NVML_SUCCESS || index_in(terms, nvml_uuid(own_device(terms, *device)))) return result;
         *device = nullptr;
         return NVML_ERROR_NOT_FOUND;
       });
@@ -50,9 +53,13 @@ nvmlReturn_t get_memory(nvmlReturn_t (*real)(nvmlDevice_t, Memory*), nvmlDevice_
   return with_terms(
       When::kLimited, [=] { return real(device, memory); },
       [=](const ledger::Terms& terms) {
-        const nvmlReturn_t result = real(device, memory);
-        const auto share = result == NVML_SUCCESS ? share_of(terms, device) : std::nullopt;
+        nvmlDevice_t own = own_device(terms, device);
+        const nvmlReturn_t result = real(own, memory);
+        // An integrated GPU has no figures, but a slice of one does.
+        const bool has_none = result == NVML_ERROR_NOT_SUPPORTED && memory != nullptr;
+        const auto share = result == NVML_SUCCESS || has_none ? share_of(terms, own) : std::nullopt;
         if (!share) return result;
+        if (has_none) memory->total = memory->free = share->cap;
         const std::uint64_t total = std::min<std::uint64_t>(memory->total, share->cap);
         const std::uint64_t used = std::min(total, share->used());
         memory->total = total;
@@ -65,7 +72,7 @@ nvmlReturn_t get_memory(nvmlReturn_t (*real)(nvmlDevice_t, Memory*), nvmlDevice_
         } else {
           memory->used = total - memory->free;
         }
-        return result;
+        return NVML_SUCCESS;
       });
 }
 
@@ -114,11 +121,19 @@ nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned* index) {
   const auto ask = [=] { return REAL(nvmlDeviceGetIndex)(device, index); };
   return with_terms(When::kInSlice, ask, [=](const gpuslice::ledger::Terms& terms) {
     if (const nvmlReturn_t error = ask()) return error;
-    const std::optional<unsigned> own = index_in(terms, nvml_uuid(device));
+    const std::optional<unsigned> own = index_in(terms, nvml_uuid(own_device(terms, device)));
     if (!own) return NVML_ERROR_INVALID_ARGUMENT;
     *index = *own;
     return NVML_SUCCESS;
   });
+}
+
+nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t parent, unsigned index, nvmlDevice_t* instance) {
+  const nvmlReturn_t result = REAL(nvmlDeviceGetMigDeviceHandleByIndex)(parent, index, instance);
+  nvmlDevice_t own = own_device(parent);
+  if (own == parent || instance == nullptr || result == NVML_ERROR_INVALID_ARGUMENT) return result;
+  *instance = index == 0 ? own : nullptr;
+  return index == 0 ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t* memory) {

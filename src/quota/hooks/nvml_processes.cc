@@ -44,7 +44,7 @@ template <typename Record>
 void describe(std::uint32_t pid, Record& record) {
   record.pid = pid;
   if constexpr (requires { record.gpuInstanceId; }) {
-    record.gpuInstanceId = record.computeInstanceId = UINT_MAX;  // It is in no MIG instance.
+    record.gpuInstanceId = record.computeInstanceId = UINT_MAX;  // in none, or not known
   }
   if constexpr (requires { record.name; }) {
     ledger::Text<32> path;
@@ -130,6 +130,7 @@ template <typename Record, typename Declared>
 nvmlReturn_t list_as(Query query, nvmlReturn_t (*real)(nvmlDevice_t, unsigned*, Declared*),
                      nvmlDevice_t device, unsigned* count, Declared* out) {
   if (count == nullptr) return real(device, count, out);
+  device = own_device(device);
   return answer(query, device, count, reinterpret_cast<Record*>(out),
                 [=](unsigned* size, Record* records) {
                   return real(device, size, reinterpret_cast<Declared*>(records));
@@ -220,6 +221,7 @@ nvmlReturn_t nvmlDeviceGetRunningProcessDetailList(nvmlDevice_t device,
       list->mode > static_cast<unsigned>(Query::kMps)) {
     return real(device, list);
   }
+  device = own_device(device);
   return answer(static_cast<Query>(list->mode), device, &list->numProcArrayEntries, list->procArray,
                 [&](unsigned* count, nvmlProcessDetail_v1_t* records) {
                   nvmlProcessDetailList_v1_t request{list->version, list->mode, *count, records};

@@ -27,7 +27,7 @@ std::string label(const ManagedDaemon& managed) {
   std::vector<std::string> indices;
   indices.reserve(managed.gpus.size());
   for (const nvidia::Gpu& gpu : managed.gpus) {
-    indices.push_back(gpu.handle != nullptr ? std::to_string(gpu.index) : gpu.uuid.text);
+    indices.push_back(gpu.handle != nullptr ? gpu.index.text() : gpu.uuid.text);
   }
   return "MPS on GPU " + join(indices, ",");
 }
@@ -58,7 +58,7 @@ MpsPool::MpsPool(const Node& node, DaemonSteps steps)
   adopt_records<protocol::DaemonRecord>(
       state_.daemon_records(), "MPS daemon",
       [this](protocol::DaemonRecord record) { adopt(std::move(record)); });
-  gpus_known_ = gpus_.size();
+  gpus_known_ = gpus_.generation();
 }
 
 void MpsPool::adopt(protocol::DaemonRecord record) {
@@ -103,11 +103,13 @@ void MpsPool::catch_up() {
     group.is_disturbed = group.state == State::kRunning && steps_.seems_disturbed(group.managed);
     if (group.is_disturbed && !was_disturbed) group.next_step = loop_.now();
   }
-  if (gpus_known_ == gpus_.size()) return;
+  if (gpus_known_ == gpus_.generation()) return;
   // A GPU that was hung when the agent started may have a daemon at work.
-  for (Group& group : groups_) locate_gpus(group);
+  for (Group& group : groups_) {
+    if (has_gpu_of(group.managed.record)) locate_gpus(group);
+  }
   for (auto& record : std::exchange(awaiting_gpus_, {})) adopt(std::move(record));
-  gpus_known_ = gpus_.size();
+  gpus_known_ = gpus_.generation();
 }
 
 void MpsPool::restore() {
@@ -321,6 +323,8 @@ void MpsPool::release(RunningSlice& running) {
 }
 
 void MpsPool::tend(Group& group, GpuStates gpu_states) {
+  // Its MIG instance has been destroyed.
+  if (gpus_.find(group.gpus.front()) == nullptr) return group.working ? void() : stop(group);
   const GpuState& gpu_state = state_of(group.gpus.front(), gpu_states);
   if (group.state == State::kRunning) {
     if (is_needed(gpu_state)) group.needed_at = loop_.now();

@@ -118,7 +118,7 @@ class MpsPool final : public Enforcer {
   Callback wake_;
   const DaemonSteps steps_;
   std::vector<Callback> finished_;  // what follows the steps that have ended since the last round
-  std::size_t gpus_known_ = 0;
+  int gpus_known_ = 0;              // the generation of their list
   MpsSettings settings_;
   int generation_ = 0;
   Moment applying_until_;

@@ -64,6 +64,7 @@ bool ManagedDaemon::seems_disturbed() const {
 }
 
 void ManagedDaemon::take_exclusive_mode() {
+  if (gpus.front().instance) return;  // The mode is its parent's, and MIG does not allow it.
   for (std::size_t i = 0; i < gpus.size(); ++i) {
     record.gpus[i].compute_mode_found = static_cast<int>(nvidia::compute_mode(gpus[i]));
   }

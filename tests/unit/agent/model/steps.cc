@@ -22,7 +22,7 @@ Demand any_demand(Model& model) {
   }
   if (dice.one_in(3)) demand.mode = dice.one_of<Mode>({Mode::kIsolated, Mode::kOverlap});
   if (dice.one_in(5)) {
-    demand.gpus = {std::to_string(model.any_gpu().device().index)};
+    demand.gpus = {model.any_gpu().device().index.text()};
   } else if (dice.one_in(10)) {
     demand.gpu_count = dice.between(1, model.machine.gpus.size());
   }
@@ -197,7 +197,7 @@ bool run_out_of_watches(Model& model) {
 bool hang_gpu(Model& model) {
   FakeGpu& gpu = model.any_gpu();
   if (gpu.device().index == 0) return false;
-  log("* GPU {} hangs", gpu.device().index);
+  log("* GPU {} hangs", gpu.device().index.gpu);
   gpu.hang();
   model.undo_within(10s, [&gpu] { gpu.wake(); });
   return true;
@@ -205,7 +205,7 @@ bool hang_gpu(Model& model) {
 
 bool fail_reads(Model& model) {
   FakeGpu& gpu = model.any_gpu();
-  log("* GPU {} cannot be read", gpu.device().index);
+  log("* GPU {} cannot be read", gpu.device().index.gpu);
   gpu.read_failure = Error(Code::kGpuFault, "the GPU is lost");
   model.undo_within(2s, [&gpu] { gpu.read_failure.reset(); });
   return true;
@@ -228,7 +228,7 @@ bool report_xid(Model& model) {
 
 bool break_daemon(Model& model) {
   using enum FakeDaemon::Health;
-  const int gpu = model.any_gpu().device().index;
+  const int gpu = model.any_gpu().device().index.gpu;
   FakeDaemon* daemon = model.machine.mps.on(gpu);
   if (daemon == nullptr || daemon->health != kWell) return false;
   log("* MPS on GPU {} breaks", gpu);
@@ -248,7 +248,7 @@ bool report_mps_failure(Model& model) {
 }
 
 bool fail_daemon_starts(Model& model) {
-  const int gpu = model.any_gpu().device().index;
+  const int gpu = model.any_gpu().device().index.gpu;
   log("* MPS cannot start on GPU {}", gpu);
   model.machine.mps.cannot_start_on.insert(gpu);
   model.undo_within(5s, [&model, gpu] { model.machine.mps.cannot_start_on.erase(gpu); });

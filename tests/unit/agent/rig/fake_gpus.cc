@@ -100,7 +100,7 @@ void FakeGpus::watch(Events events) {
 std::vector<int> FakeGpus::missing() const {
   std::vector<int> indices;
   for (const FakeGpu& gpu : gpus_) {
-    if (!gpu.session_.is_announced) indices.push_back(gpu.device().index);
+    if (!gpu.session_.is_announced) indices.push_back(gpu.device().index.gpu);
   }
   return indices;
 }

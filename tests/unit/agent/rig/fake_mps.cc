@@ -46,7 +46,7 @@ void FakeMps::bring_up(ManagedDaemon& managed, bool with_client) {
   FakeDaemon daemon{.server = invent_pid()};
   for (const auto& gpu : managed.record.gpus) {
     const FakeGpu& fake = gpus_[gpu.uuid];
-    if (cannot_start_on.contains(fake.device().index) ||
+    if (cannot_start_on.contains(fake.device().index.gpu) ||
         fake.taken() + kServerMemory > FakeGpu::kCapacity) {
       throw Error(Code::kMps, "the MPS server exits as it starts");
     }

@@ -41,7 +41,7 @@ void Job::take_answer() {
     state_ = State::kRunning;
     slice_ = granted->slice;
     for (const Grant& grant : slice_.grants)
-      gpus_.push_back(machine_.gpus[grant.gpu].device().index);
+      gpus_.push_back(machine_.gpus[grant.gpu].device().index.gpu);
     if (slice_.mode == Mode::kOverlap) mps_server_ = machine_.mps.server_on(gpu());
   } else if (const auto* failure = acquire_->answer_if<protocol::Failure>()) {
     log("* {} is told: {}", name(), failure->cause);

@@ -18,7 +18,7 @@ void promise(bool is_kept, fmt::format_string<Arguments...> otherwise, Arguments
 // Every job could take all that it is allowed, this instant, and the driver would have it to give.
 void no_gpu_is_overbooked(Machine& machine) {
   for (FakeGpu& gpu : machine.gpus) {
-    const int index = gpu.device().index;
+    const int index = gpu.device().index.gpu;
     Bytes memory = gpu.taken() - std::min(gpu.draining(), kUnseenDrain);
     Compute compute = 0;
     for (const Job& job : machine.jobs) {
