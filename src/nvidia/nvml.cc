@@ -32,11 +32,13 @@ void check(nvmlReturn_t result, std::string_view action) {
 }
 
 MemoryKind memory_kind_of(nvmlDevice_t device) {
-  if (nvmlMemory_t memory{}; NVML(nvmlDeviceGetMemoryInfo, device, &memory) == NVML_ERROR_NOT_SUPPORTED) {
+  if (nvmlMemory_t memory{};
+      NVML(nvmlDeviceGetMemoryInfo, device, &memory) == NVML_ERROR_NOT_SUPPORTED) {
     return MemoryKind::kHosts;
   }
   unsigned node = 0;
-  return NVML(nvmlDeviceGetNumaNodeId, device, &node) == NVML_SUCCESS ? MemoryKind::kNumaNode : MemoryKind::kOwn;
+  return NVML(nvmlDeviceGetNumaNodeId, device, &node) == NVML_SUCCESS ? MemoryKind::kNumaNode
+                                                                      : MemoryKind::kOwn;
 }
 
 // What cannot be reclaimed. It is 0 unless /proc/meminfo is about memory of that size, since a
@@ -56,7 +58,8 @@ Bytes used_on_host(Bytes size) {
 std::string profile_of(const std::string& name, const nvmlDeviceAttributes_t& size) {
   if (const std::size_t mark = name.rfind("MIG "); mark != name.npos) return name.substr(mark + 4);
   const bool is_part = size.computeInstanceSliceCount < size.gpuInstanceSliceCount;
-  return fmt::format("{}{}g.{}gb", is_part ? fmt::format("{}c.", size.computeInstanceSliceCount) : "",
+  return fmt::format("{}{}g.{}gb",
+                     is_part ? fmt::format("{}c.", size.computeInstanceSliceCount) : "",
                      size.gpuInstanceSliceCount, (size.memorySizeMB + 1023) / 1024);
 }
 
@@ -89,7 +92,8 @@ std::string why_no_driver_cap(const Gpu& gpu) {
   constexpr int kCudaWithCaps = 13040;
   if (gpu.mig) return "the driver has none for MIG";
   if (gpu.memory_kind == MemoryKind::kHosts) return "the driver has none for an integrated GPU";
-  const bool has_it = cuda_version() >= kCudaWithCaps && nvml_library().has("nvmlDeviceSetMemoryLimits_v1");
+  const bool has_it =
+      cuda_version() >= kCudaWithCaps && nvml_library().has("nvmlDeviceSetMemoryLimits_v1");
   return has_it ? "" : "it needs driver 615 or later";
 }
 
@@ -131,6 +135,22 @@ void merge_list(const Gpu& gpu, const char* function, bool mps_clients,
     if (info.usedGpuMemory != NVML_VALUE_NOT_AVAILABLE) {
       entry->memory = std::max(entry->memory, static_cast<Bytes>(info.usedGpuMemory));
     }
+  }
+}
+
+void add_attributes(const Gpu& gpu, Device& device) {
+  if (gpu.capability != 0) {
+    device.compute_capability = fmt::format("{}.{}", gpu.capability / 10, gpu.capability % 10);
+  }
+  if (std::array<char, 80> text{}; NVML(nvmlSystemGetDriverVersion, text.data(),
+                                        static_cast<unsigned>(text.size())) == NVML_SUCCESS) {
+    device.driver_version = text.data();
+  }
+  if (const int version = cuda_version()) {
+    device.cuda_version = fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+  }
+  if (nvmlPciInfo_t pci{}; NVML(nvmlDeviceGetPciInfo_v3, gpu.board, &pci) == NVML_SUCCESS) {
+    device.pci_bus_id = fmt::format("{:04x}:{:02x}:{:02x}.0", pci.domain, pci.bus, pci.device);
   }
 }
 
@@ -192,10 +212,12 @@ std::vector<Gpu> devices_on(Gpu gpu) {
   std::vector<Gpu> instances;
   for (unsigned index = 0; index < count; ++index) {
     nvmlDevice_t handle = nullptr;
-    const nvmlReturn_t result = NVML(nvmlDeviceGetMigDeviceHandleByIndex, gpu.handle, index, &handle);
+    const nvmlReturn_t result =
+        NVML(nvmlDeviceGetMigDeviceHandleByIndex, gpu.handle, index, &handle);
     if (result == NVML_ERROR_NOT_FOUND || result == NVML_ERROR_NO_PERMISSION) continue;
     check(result, kAction);
-    instances.push_back(identify_instance(gpu, handle, static_cast<int>(index), static_cast<int>(count)));
+    instances.push_back(
+        identify_instance(gpu, handle, static_cast<int>(index), static_cast<int>(count)));
   }
   if (instances.empty()) return {gpu};
   return instances;
@@ -209,7 +231,8 @@ void throw_no_gpu() {
 std::vector<Gpu> discover_gpus() {
   std::vector<Gpu> gpus;
   for (int index = 0, count = count_gpus(); index < count; ++index) {
-    if (const auto gpu = identify_gpu(index)) std::ranges::move(devices_on(*gpu), std::back_inserter(gpus));
+    if (const auto gpu = identify_gpu(index))
+      std::ranges::move(devices_on(*gpu), std::back_inserter(gpus));
   }
   if (gpus.empty()) throw_no_gpu();
   return gpus;
@@ -231,6 +254,7 @@ Device device_of(const Gpu& gpu) {
   }
   if (cuda_version() >= kCudaWithMoreClients) device.can.mps_clients = 60;
   device.can.mps_clients = static_cast<int>(gpu.part_of_compute.of(device.can.mps_clients));
+  add_attributes(gpu, device);
   return device;
 }
 
@@ -317,7 +341,8 @@ CgroupCap cgroup_cap(const Gpu& gpu, const std::string& cgroup) {
 
 // A job above its soft limit may be ended to make room for others, so that is as high as the hard.
 void set_cgroup_cap(const Gpu& gpu, const std::string& cgroup, std::optional<Bytes> limit) {
-  nvmlSetMemoryLimits_v1_t limits{cgroup.c_str(), static_cast<unsigned long long>(limit.value_or(0)),
+  nvmlSetMemoryLimits_v1_t limits{cgroup.c_str(),
+                                  static_cast<unsigned long long>(limit.value_or(0)),
                                   static_cast<unsigned long long>(limit.value_or(-1))};
   check(NVML(nvmlDeviceSetMemoryLimits_v1, gpu.handle, &limits), "set the cap of " + cgroup);
 }

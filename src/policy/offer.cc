@@ -119,6 +119,9 @@ bool displaces_mps(const GpuState& gpu_state, bool whole, const Policy& policy) 
 }
 
 Grant size_on(const Demand& demand, Mode mode, const GpuState& gpu_state, const Policy& policy) {
+  if (const auto own = demand.sizes.find(gpu_state.gpu.text); own != demand.sizes.end()) {
+    return {gpu_state.gpu, own->second.memory, own->second.compute};
+  }
   if (demand.memory) return {gpu_state.gpu, *demand.memory, demand.compute.value_or(0)};
   const Fraction share = demand.share.value_or(Fraction{});
   const Bytes usable = usable_in(mode, demand.is_whole_gpu(), gpu_state, policy);

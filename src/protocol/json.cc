@@ -140,6 +140,9 @@ void read(const Json& json, T& value) {
     if (!json.is_array()) malformed("expected an array");
     value.reserve(json.size());
     for (const Json& element : json) read(element, value.emplace_back());
+  } else if constexpr (kIs<T, std::map>) {
+    if (!json.is_object()) malformed("expected an object");
+    for (const auto& member : json.items()) read(member.value(), value[member.key()]);
   } else if constexpr (std::is_aggregate_v<T>) {
     if (!json.is_object()) malformed("expected an object");
     describe(value, [&](const char* name, auto& member) {

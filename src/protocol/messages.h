@@ -33,7 +33,7 @@ inline constexpr char kTakenOutOfQueue[] = "'gpuslice stop' took it out of the q
 // What an agent can do that the first release's could not. An older agent would ignore a new field
 // and grant the slice without it, so a request names in `needs` each feature that it relies on, and
 // the client checks those against the agent's list before it asks.
-inline constexpr std::array<std::string_view, 11> kFeatures{
+inline constexpr std::array<std::string_view, 12> kFeatures{
     "needs",             // it refuses a request that needs a feature which it lacks
     "queue_places",      // queued requests keep their places when it restarts
     "compute_in_force",  // it reports the share in force, and how long a job has been held back
@@ -45,6 +45,7 @@ inline constexpr std::array<std::string_view, 11> kFeatures{
     "stop_terms",        // it knows more of a Stop than its name
     "drain",             // it takes GPUs out of service
     "usage",             // it keeps accounts
+    "sizes",             // it knows Demand::sizes
 };
 
 // The request's own `needs`, and those that follow from its options.
@@ -55,6 +56,7 @@ inline std::vector<std::string> features_needed_by(const Request& request) {
   if (request.keep) needs.emplace_back("keep");
   if (request.demand.placement) needs.emplace_back("placement");
   if (request.container) needs.emplace_back("containers");
+  if (!request.demand.sizes.empty()) needs.emplace_back("sizes");
   return needs;
 }
 

@@ -70,8 +70,9 @@ void describe_member(const char* name, GpuIndex& index, auto& field) {
 
 GPUSLICE_SCHEMA(Fraction, numerator, denominator)
 GPUSLICE_SCHEMA(Process, pid, start_time)
+GPUSLICE_SCHEMA(GpuSize, memory, compute)
 GPUSLICE_SCHEMA(Demand, memory, compute, share, gpu_count, gpus, visible_gpus, mode, preferred_mode,
-                processes, burst, priority, suspendable, suspend_idle, placement, in_a_sweep)
+                processes, burst, priority, suspendable, suspend_idle, placement, in_a_sweep, sizes)
 GPUSLICE_SCHEMA(Lease, uid, gid, anchor, any_user, enforced, pod)
 GPUSLICE_SCHEMA(Container, leader, uid, gid)
 GPUSLICE_SCHEMA(Request, key, name, command, demand, wait, lease, fingerprint, labels, needs,
@@ -89,7 +90,8 @@ GPUSLICE_SCHEMA(ProgramStatus, pid, memory_used, user, command)
 GPUSLICE_SCHEMA(MpsStatus, state, pipe_directory, memory_used, problem)
 GPUSLICE_SCHEMA(GpuStatus, uuid, index, minor, name, memory_total, memory_usable, memory_granted,
                 memory_free, memory_unmanaged, compute_granted, time_busy, healthy, problem, mps,
-                unmanaged, drained, mig, memory_left_to_host)
+                unmanaged, drained, mig, memory_left_to_host, compute_capability, driver_version,
+                cuda_version, pci_bus_id)
 GPUSLICE_SCHEMA(GrantStatus, uuid, index, memory_limit, memory_used, memory_peak, refusals,
                 compute_limit, compute_used, compute_in_force, held_seconds, memory_refused,
                 memory_needed, gpu_seconds, used_gpu_seconds, busy_seconds)

@@ -53,6 +53,10 @@ struct GpuStatus {
   std::optional<MigInstance> mig;
   std::optional<Bytes> memory_left_to_host;  // by an integrated GPU
   std::optional<std::string> drained;        // why it is out of service, and so takes no new jobs
+  std::optional<std::string> compute_capability;  // These four are the Device's.
+  std::optional<std::string> driver_version;
+  std::optional<std::string> cuda_version;
+  std::optional<std::string> pci_bus_id;
 };
 
 inline std::optional<GpuUuid> parent_of(const GpuStatus& gpu) {

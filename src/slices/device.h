@@ -51,6 +51,11 @@ struct Device {
   // later.
   Fraction part_of_memory;
   MemoryKind memory_kind = MemoryKind::kOwn;
+  // For choosing among GPUs. Each is empty if the driver does not say.
+  std::string compute_capability;  // "8.0"
+  std::string driver_version;      // "595.45.04"
+  std::string cuda_version;        // "13.2", the latest that the driver supports
+  std::string pci_bus_id;          // "0000:3b:00.0"
 
   // Whether others have a right to some of the memory that a job here can reach.
   bool shares_memory() const {

@@ -21,6 +21,12 @@ void validate_size(const Demand& demand) {
   require(demand.share.value_or(Fraction{}).is_valid(), "the share must be above 0 and up to 1");
   require(!demand.compute || (*demand.compute > 0 && *demand.compute <= kWholeGpu),
           "the compute must be above 0% and up to 100%");
+  for (const auto& [gpu, size] : demand.sizes) {
+    require(std::ranges::count(demand.gpus, gpu) != 0 && size.memory > 0 &&
+                size.memory <= demand.memory.value_or(0) && size.compute >= 0 &&
+                size.compute <= demand.compute.value_or(0),
+            "a GPU's own size must be for one that is named, and within the request's");
+  }
 }
 
 void validate_gpu_list(const std::vector<std::string>& ids) {
@@ -94,6 +100,7 @@ std::string describe(const Demand& demand) {
   }
   std::string text = format_size(demand.memory.value_or(0));
   if (demand.compute) text += fmt::format(" and {} of compute", format_compute(*demand.compute));
+  if (!demand.sizes.empty()) text = "up to " + text;
   return count == 1 ? text : fmt::format("{} on each of {} GPUs", text, count);
 }
 

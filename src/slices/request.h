@@ -24,6 +24,12 @@ inline constexpr Milliseconds kLongestKeep = 1h;
 // Which of the GPUs with room a job takes: the fullest, or the one with the fewest jobs.
 enum class Packing { kPack, kSpread };
 
+struct GpuSize {
+  Bytes memory = 0;
+  Compute compute = 0;  // 0: no limit and no guarantee
+  auto operator<=>(const GpuSize&) const = default;
+};
+
 // Everything about a request that decides whether and where it fits. Sizes are for each GPU.
 struct Demand {
   std::optional<Bytes> memory;
@@ -41,6 +47,8 @@ struct Demand {
   std::optional<Milliseconds> suspend_idle;  // and, once it has been idle so long, for anybody
   std::optional<Packing> placement;
   bool in_a_sweep = false;  // It is one of many alike, which changes the default placement.
+  // By UUID, in place of `memory` and `compute`. A scheduler may set aside unequal parts of GPUs.
+  std::map<std::string, GpuSize> sizes;
 
   bool may_be_suspended() const { return suspendable || suspend_idle; }
   bool is_whole_gpu() const { return share ? share->is_whole() : !memory; }

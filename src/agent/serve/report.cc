@@ -279,6 +279,10 @@ std::vector<GpuStatus> report_gpus(const MonitoredGpus& gpus, const Survey& surv
                                         .drained = gpu_state.drained});
     status.mig = gpu.device().mig;
     status.memory_left_to_host = survey.left_to_host(gpu.device());
+    status.compute_capability = unless_empty(gpu.device().compute_capability);
+    status.driver_version = unless_empty(gpu.device().driver_version);
+    status.cuda_version = unless_empty(gpu.device().cuda_version);
+    status.pci_bus_id = unless_empty(gpu.device().pci_bus_id);
     enforcer.report(gpu_state, status);
     for (const RunningSlice& running : slices) {
       if (const auto position = running.position_of(gpu_state.gpu)) {
