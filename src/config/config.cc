@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "config/field.h"
 #include "config/nvidia_plugin.h"
+#include "config/wrapper.h"
 #include "slices/gpu_index.h"
 
 namespace gpuslice {
@@ -233,17 +234,13 @@ void imply_mps_for_pods(const Field& root, Config& config) {
   config.mps.keep_up = true;
 }
 
-}  // namespace
-
-Config parse_config(std::string_view text, const std::string& file_name) {
-  const Field root(yaml::parse(text, file_name), file_name);
+Config read_config(const Field& root) {
   // First, since another version has other keys.
   if (const Field version = root["version"]; version && version.text() != "v1") {
     version.reject("a version that this gpuslice reads", "write v1");
   }
 
   Config config;
-  if (trim(text).empty()) config.warnings.push_back(root.describe("it is empty: defaults apply"));
   std::vector<std::string> own{"version"};
   for_each_setting(config, [&](const char* key, const auto&) { own.emplace_back(key); });
   std::vector<std::string> all = nvidia_plugin::keys();
@@ -255,6 +252,26 @@ Config parse_config(std::string_view text, const std::string& file_name) {
   });
   nvidia_plugin::read(root, own, config);
   imply_mps_for_pods(root, config);
+  return config;
+}
+
+Config read_text(std::string_view text, const Field& root) {
+  Config config = read_config(root);
+  if (trim(text).empty()) config.warnings.push_back(root.describe("it is empty: defaults apply"));
+  return config;
+}
+
+}  // namespace
+
+Config parse_config(std::string_view text, const std::string& file_name) {
+  const Field root(yaml::parse(text, file_name), file_name);
+  const std::optional<Field> file = wrapped_file(root);
+  if (!file) return read_text(text, root);
+  const std::string inner_name = fmt::format("{} ({})", file_name, printable(file->name()));
+  Config config = file->is_scalar()
+                      ? read_text(file->text(), {yaml::parse(file->text(), inner_name), inner_name})
+                      : read_config(*file);
+  config.warnings.push_back(file->describe("this is the configuration; the rest has no effect"));
   return config;
 }
 

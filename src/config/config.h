@@ -28,6 +28,7 @@ struct Sharing {
   Method method = Method::kNone;
   std::string resource = "nvidia.com/gpu";  // as advertised, so ending in ".shared" if renamed
   int replicas = 1;
+  std::map<std::string, int> replicas_by_gpu;  // in place of that, by index or UUID
   bool fail_requests_greater_than_one = false;
 };
 
@@ -41,7 +42,11 @@ struct KubernetesSettings {
   bool packed = false;
   bool list_in_variable = true;
   bool list_as_mounts = false;
+  bool list_as_cdi_annotations = false;
+  bool list_as_cdi_devices = false;
   bool list_by_index = false;
+  std::string cdi_annotation_prefix = "cdi.k8s.io/";
+  std::optional<std::string> device_root;  // set by passDeviceSpecs: under which the host has /dev
 };
 
 // Whether the driver also holds each slice to its cap, through the slice's cgroup.

@@ -200,10 +200,62 @@ sharing:
   }
   EXPECT_EQ(join(named, " "),
             "3:flags.migStrategy: 6:flags.gfd.sleepInterval: 7:imex.channelIDs: "
-            "5:flags.plugin.deviceListStrategy: 11:sharing.timeSlicing.resources[0].name: "
+            "11:sharing.timeSlicing.resources[0].name: "
             "12:sharing.timeSlicing.resources[1].rename: "
             "12:sharing.timeSlicing.resources[1].devices:");
   EXPECT_EQ(config.sharing.replicas, 3);
+}
+
+TEST(Config, AFileThatIsStillInItsWrapperMeansTheSame) {
+  const std::string file = "{sharing: {mps: {resources: [{name: gpu, replicas: 6}]}}}";
+  for (const char* wrapper : {
+           "{apiVersion: v1, kind: ConfigMap, metadata: {name: x}, data: {any: 'FILE'}}",
+           "kind: ConfigMap\r\ndata:\r\n  other: ''\r\n  default: |-\r\n    FILE\r\n",
+           "map: {default: 'FILE', other: x}",
+           "config: {name: '', default: b.yaml, map: {default: x, b.yaml: 'FILE'}}\nimage: {}",
+           "config: FILE",
+           "config: 'FILE'",
+           "devicePlugin: {config: {create: true, name: x, default: a, data: {a: 'FILE', b: x}}}",
+       }) {
+    EXPECT_EQ(meaning(replaced(wrapper, "FILE", file)), meaning(file)) << wrapper;
+  }
+  expect_refusal("{kind: ConfigMap, data: {a: x, b: y}}", "this ConfigMap has several files: a, b");
+  expect_refusal("{kind: ConfigMap}", "this ConfigMap has no file");
+  expect_refusal("config: {default: c, map: {a: x}}", "'c' is not among the files");
+  expect_refusal("config: {name: theirs}", "Helm values, which only name a ConfigMap");
+  expect_refusal("{version: v1, config: x}", "config: there is no such key");
+  const std::string error = error_of([] { parse("map:\n  a: |\n    version: v1\n    shared: 1"); });
+  EXPECT_TRUE(error.starts_with("a.yaml (a) line 2: shared:")) << error;
+}
+
+TEST(Config, NvidiasDeliveryAndReplicasForEachGpuAreReadBack) {
+  const Config config = config_of(meaning(R"(
+flags:
+  nvidiaDriverRoot: /driver
+  nvidiaDevRoot: /
+  plugin: {deviceListStrategy: "cdi-annotations,cdi-cri", cdiAnnotationPrefix: x.io/, passDeviceSpecs: true}
+sharing:
+  mps:
+    resources: [{name: gpu, devices: 2, replicas: 3}, {name: gpu, devices: ["05"], replicas: 6}]
+)"));
+  const KubernetesSettings& plugin = config.kubernetes;
+  EXPECT_TRUE(plugin.list_as_cdi_annotations && plugin.list_as_cdi_devices &&
+              !plugin.list_in_variable);
+  EXPECT_EQ(plugin.cdi_annotation_prefix, "x.io/");
+  EXPECT_EQ(plugin.device_root, "/");
+  EXPECT_EQ(config.sharing.replicas, 1);
+  EXPECT_EQ(config.sharing.replicas_by_gpu,
+            (std::map<std::string, int>{{"0", 3}, {"1", 3}, {"5", 6}}));
+
+  expect_refusal("flags: {plugin: {deviceListStrategy: cdi}}", "write envvar, volume-mounts, cdi-");
+  const auto twice = [](const char* devices) {
+    return fmt::format(
+        "sharing: {{mps: {{resources: [{{name: gpu, devices: [0], replicas: 2}}, "
+        "{{name: gpu, devices: {}, replicas: 3}}]}}}}",
+        devices);
+  };
+  expect_refusal(twice("[1, 0]"), "GPU 0 has another number of replicas");
+  expect_refusal(twice("[first]"), "'first' is not a GPU");
 }
 
 TEST(Config, GpusOfferedByMemoryHaveOneSpellingAndImplyMps) {
