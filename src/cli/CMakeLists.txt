@@ -1,6 +1,7 @@
 add_executable(gpuslice
   batch/command.cc
   batch/file.cc
+  batch/record.cc
   batch/report.cc
   batch/task.cc
   container_commands.cc

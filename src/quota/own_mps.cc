@@ -188,12 +188,36 @@ void keep_front_end_in_slice(const ledger::Terms& terms, std::span<char*> argume
   }
 }
 
+// Many programs go on in silence on the CPU. An empty entry or -1 is the usual way to ask for that.
+void warn_of_missing_gpu(const char* visible, const Selection& selection,
+                         const ledger::Terms& terms) {
+  static constinit std::atomic<bool> has_warned = false;
+  if (visible == nullptr || source.origin() != Origin::kSlice) return;
+  const char* rest = visible;
+  for (std::size_t taken = 0; taken < selection.count; ++taken) {
+    rest += std::strcspn(rest, ",");
+    rest += *rest == ',' ? 1 : 0;
+  }
+  rest += std::strspn(rest, " ");
+  const bool names_a_gpu =
+      (*rest >= '0' && *rest <= '9') || std::string_view(rest).starts_with("GPU-");
+  if (!names_a_gpu || has_warned.exchange(true)) return;
+  log(Level::kWarning,
+      "%s=%s names a GPU that slice \"%s\" lacks, so this process sees %zu of the slice's %u; they "
+      "are numbered from 0, and --gpu chooses which they are",
+      kVisibleDevices, visible, terms.name.data(), selection.count, terms.gpu_count);
+}
+
 }  // namespace
 
 Selection select_own_gpus(const ledger::Terms& terms) {
   const char* visible = std::getenv(kVisibleDevices);
   const auto daemons = terms.allows_own_mps() ? gpus_of_own_daemon(terms) : std::nullopt;
-  if (!daemons) return select_gpus(visible, gpus_of(terms));
+  if (!daemons) {
+    const Selection selection = select_gpus(visible, gpus_of(terms));
+    warn_of_missing_gpu(visible, selection, terms);
+    return selection;
+  }
   std::array<ledger::GpuTerms, ledger::kMaxGpus> offered{};
   for (std::size_t i = 0; i < daemons->count; ++i) offered[i] = terms.gpus[daemons->indices[i]];
   Selection selection = select_gpus(visible, {offered.data(), daemons->count});

@@ -1,14 +1,16 @@
 """gpuslice batch. Commands that must stay running wait on a lock that the test holds."""
 
 import fcntl
+import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 from pathlib import Path
 
 import pytest
-from support import BUILD, Machine, wait_until
+from support import BUILD, ROOT, Machine, wait_until
 from support.agent import Agent, agent_pid, hold, is_alive, ls
 
 QUARTER = "--share 1/4 --mode isolated"
@@ -58,7 +60,7 @@ def statuses(summary):
 
 
 def logs(directory="jobs-logs"):
-    return {int(path.stem): path.read_bytes() for path in Path(directory).glob("*")}
+    return {int(path.stem): path.read_bytes() for path in Path(directory).glob("*.log")}
 
 
 def wait_for_counts(box, running, queued):
@@ -464,3 +466,166 @@ def test_a_terminal_gets_a_bar_that_the_summary_replaces(machine, terminal, gate
     screen = window.wait_for("3 of 4 succeeded")
     assert "line 2: exit 1" in screen
     assert "█" not in screen
+
+
+def report(result):
+    return {line["line"]: line for line in json.loads(result.stdout)["lines"]}
+
+
+def load(size):
+    return f"gpuslice-load --memory {size} --kernels 0"
+
+
+@pytest.mark.parametrize(
+    ("options", "gpus"),
+    [("--memory 2G", 4), ("--memory 2G --placement pack", 1), (QUARTER, 1)],
+)
+def test_lines_with_no_compute_limit_spread_over_the_gpus(machine, gate, options, gpus):
+    box = machine(gpus="4x16GiB")
+    start(box, [HELD] * 4, options)
+    status = wait_for_counts(box, running=4, queued=0)
+    assert len({entry["gpus"][0]["index"] for entry in status["slices"]}) == gpus
+
+
+def test_jobs_bounds_how_many_run(machine, gate):
+    box = machine()
+    process = start(box, [f"touch ran{n}; {HELD}" for n in range(3)], f"{QUARTER} --jobs 2")
+    wait_until(lambda: Path("ran0").exists() and Path("ran1").exists())
+    assert len(ls(box)["slices"]) == 2
+    gate.close()
+    assert process.wait(60) == 0
+    first, second, last = sorted(ls(box, "--all")["slices"], key=lambda entry: entry["started"])
+    assert last["started"] >= min(first["ended"], second["ended"])
+
+
+def test_what_is_printed_as_needed_is_enough(shared):
+    lines = [load("1337M"), load("2049001K")]
+    peak = re.search(r"highest peak was (.*) of", batch(shared, lines, "--memory 4G").stdout)[1]
+    assert batch(shared, lines, f"--memory={peak.replace(' ', '')}").returncode == 0
+    summary = batch(shared, lines, "--memory 1G").stdout
+    assert "Line 1 asked for 1.31 GiB at once" in summary
+    assert batch(shared, lines, re.search(r"ask for (--memory \S+)", summary)[1]).returncode == 0
+
+
+def test_retry_oom_runs_again_only_what_more_memory_can_help(shared):
+    lines = [
+        load("1G"),
+        load("3G"),
+        load("9G"),
+        "exit 3",
+        f"{load('3G')}; true",
+        f"{load('2G')} && {load('5G')}",
+    ]
+    result = batch(shared, lines, "--memory 2G --retry-oom=8G --json")
+    found = report(result)
+    assert [(line["status"], line["attempts"]) for line in found.values()] == [
+        *[("succeeded", 1), ("succeeded", 2), ("failed", 1)],
+        *[("failed", 1), ("succeeded", 1), ("succeeded", 3)],
+    ]
+    assert (result.returncode, found[4]["exit_status"], found[3]["memory_refused"]) == (
+        1,
+        3,
+        9 << 30,
+    )
+    assert found[6]["memory_limit"] == 8 << 30
+    assert re.search(rb"OUT_OF_MEMORY.*running it again with.*allocated", logs()[2], re.S)
+
+
+def test_a_retry_settles_for_what_its_user_may_have(machine, tmp_path):
+    box = machine()
+    Agent(box, tmp_path, "gpuslice: {limits: {everyUser: {memory: 5G}}}")
+    found = report(batch(box, [load("4G"), load("6G")], "--memory 4G --retry-oom --json"))
+    assert [(line["status"], line["attempts"]) for line in found.values()] == [
+        ("succeeded", 2),
+        ("failed", 1),
+    ]
+
+
+def ran():
+    return sorted(Path("ran").read_text().split())
+
+
+@pytest.mark.parametrize("place", ["", "--logs out"])
+def test_resume_runs_only_what_has_not_succeeded_though_lines_have_moved(shared, place):
+    a, b, c = (f"echo {name} | tee -a ran" for name in "abc")
+    b += "; test -e mended"
+    assert batch(shared, [a, b], f"{QUARTER} {place}").returncode == 1
+    assert batch(shared, [a, b], f"--memory 99G {place}").returncode == 125
+    Path("mended").touch()
+    resume = f"{QUARTER} {place} --resume"
+    result = batch(shared, [c, a, b, a], resume, check=True)
+    assert statuses(result.stdout) == {1: "ok", 3: "ok", 4: "ok"}
+    assert "Nothing was left to run" in batch(shared, [a, a, b, c], resume, check=True).stdout
+    assert ran() == ["a", "a", "b", "b", "c"]
+    assert sorted(path.read_text().strip() for path in Path().glob("*/*.log*")) == ran()
+
+
+def test_resume_runs_again_a_line_that_was_interrupted_though_it_exited_with_0(machine, gate):
+    box = machine()
+    lines = [f"trap 'exit 0' TERM; echo a >>ran; {HELD}"]
+    process = start(box, lines)
+    wait_until(lambda: Path("ran").exists() and ran())
+    wait_until(lambda: b"started" in Path("jobs-logs/.record").read_bytes())
+    assert "is still running" in batch(box, lines, f"{QUARTER} --resume").stderr
+    process.send_signal(signal.SIGINT)
+    process.wait(60)
+    gate.close()
+    batch(box, lines, f"{QUARTER} --resume", check=True)
+    assert ran() == ["a", "a"]
+
+
+def test_resume_waits_for_the_lines_that_a_killed_batch_left_running(machine, gate):
+    box = machine()
+    lines = [
+        f"echo a >>ran; {HELD}",
+        f"echo b >>ran; {HELD}; test -e b-ran || ! touch b-ran",
+        "echo c >>ran",
+    ]
+    process = start(box, lines, "--share 1/2")
+    record = Path("jobs-logs/.record")
+    wait_until(lambda: record.exists() and record.read_text().count("started") == 2)
+    process.kill()
+    wait_for_counts(box, running=2, queued=0)
+    wait_until(lambda: is_unlocked(record))
+    again = start(box, lines, "--share 1/2 --resume")
+    wait_for_words(again, "an earlier batch has left 2 running")
+    gate.close()
+    assert again.wait(60) == 0
+    a_is_known = any(
+        entry.get("exit_status") == 0
+        for entry in ls(box, "--all")["slices"]
+        if entry["name"] == f"jobs-{process.pid}.1"
+    )
+    assert ran() == ["a"] * (1 if a_is_known else 2) + ["b", "b", "c"]
+
+
+def is_unlocked(path):
+    return subprocess.run(["flock", "--nonblock", path, "true"]).returncode == 0
+
+
+def test_the_first_record_is_still_read(shared):
+    Path("jobs-logs").mkdir()
+    shutil.copy(ROOT / "tests/unit/formats/batch-record-1", "jobs-logs/.record")
+    found = report(batch(shared, ["true", "false"], f"{QUARTER} --resume --json"))
+    assert [line["status"] for line in found.values()] == ["succeeded_earlier", "failed"]
+
+
+def test_lines_start_while_their_pipe_stays_open_until_one_is_bad(shared):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    process = shared.popen("gpuslice", "batch", *QUARTER.split(), "-", **pipes)
+    for text, news in (("true\necho a \\\r", "[1/1+] line 1: ok"), ("\n b\n", "[2/2+] line 2: ok")):
+        process.stdin.write(text)
+        process.stdin.flush()
+        wait_for_words(process, news)
+    process.stdin.write("cd /\ntouch ran\n")
+    process.stdin.flush()
+    wait_for_words(process, "line 4: 'cd /' would not affect")
+    assert process.wait(60) == 1
+    assert logs("batch-logs") == {1: b"", 2: b"a b\n"}
+
+
+def test_a_line_that_pins_a_gpu_that_its_slice_lacks_is_told(machine):
+    lines = [f"CUDA_VISIBLE_DEVICES={gpu} {load('1G')}" for gpu in ("0", "", "2", "$((1 + 2))")]
+    result = batch(machine(gpus="4x16GiB"), lines)
+    assert "line 3 sets CUDA_VISIBLE_DEVICES to a GPU that its slice will lack" in result.stderr
+    assert {number for number, log in logs().items() if b"names a GPU that slice" in log} == {3, 4}

@@ -1,6 +1,5 @@
 #include <sys/signalfd.h>
 #include <sys/stat.h>
-#include <sys/wait.h>
 
 #include <memory>
 #include <new>
@@ -28,6 +27,10 @@ struct BatchOptions {
   Demand demand;
   std::string file;
   std::optional<std::string> logs;
+  std::optional<Bytes> most_to_retry_with;
+  std::size_t jobs = SIZE_MAX;
+  bool resumes = false;
+  bool json = false;
 };
 
 // Blocks the signals that the batch acts on, and SIGPIPE, and gives the mask that there was.
@@ -62,11 +65,13 @@ void wait_for_memory() {
 
 class Batch {
  public:
-  Batch(std::vector<BatchLine> lines, BatchSetting& setting)
-      : agent_(setting.agent),
-        signals_(take_signals(setting.signal_mask)),
-        progress_(lines.size()) {
-    for (BatchLine& line : lines) tasks_.emplace_back(std::move(line), setting);
+  Batch(const BatchOptions& options, BatchInput& input, std::vector<BatchLine> lines,
+        BatchSetting& setting)
+      : options_(options),
+        input_(input),
+        setting_(setting),
+        signals_(take_signals(setting.signal_mask)) {
+    add(std::move(lines));
   }
   Batch(const Batch&) = delete;
   ~Batch() {
@@ -77,9 +82,11 @@ class Batch {
   void run() {
     for (;;) {
       retire_ended();
+      if (!left_running_.empty() && look_again_.passed()) look_for_those_left_running();
       if (Task* task = next_to_start()) {
         task->start();
-      } else if (active_.empty()) {
+      } else if (active_.empty() &&
+                 (has_given_up() || (left_running_.empty() && input_.more() < 0))) {
         return;
       } else {
         wait_for_news();
@@ -87,7 +94,12 @@ class Batch {
     }
   }
 
-  const std::vector<Task>& tasks() const { return tasks_; }
+  bool has_succeeded() const {
+    return !has_bad_line_ && std::ranges::all_of(tasks_, [](const Task& task) {
+      return task.succeeded() || task.state() == State::kSucceededEarlier;
+    });
+  }
+  const Tasks& tasks() const { return tasks_; }
   Milliseconds elapsed() const { return progress_.elapsed(); }
   int interruption() const { return interruption_; }
 
@@ -97,17 +109,76 @@ class Batch {
   static constexpr std::size_t kMostQueued = 4;
   // Every line asks for the same, so refusals in a row mean that the rest would be refused too.
   static constexpr int kMostRefusalsInARow = 3;
+  // Beyond so many lines that wait their turn, a pipe's writer waits too.
+  static constexpr std::size_t kMostReadAhead = 10'000;
 
   std::size_t count(State state) const { return std::ranges::count(active_, state, &Task::state); }
+
+  bool has_given_up() const { return interruption_ != 0 || refusals_ >= kMostRefusalsInARow; }
+  // Until a second line is tried, trouble with the first ends the batch.
+  bool is_on_trial(const Task& task) const { return tried_ == 1 && task.attempts() == 0; }
+
+  void add(std::vector<BatchLine> lines) {
+    for (BatchLine& line : lines) {
+      Task& task = tasks_.emplace_back(std::move(line), setting_);
+      if (task.state() == State::kLeftRunning) left_running_.push_back(&task);
+      if (task.state() != State::kIdle) continue;
+      ++due_;
+      if (task.pins_a_missing_gpu() && !std::exchange(has_warned_of_pins_, true)) {
+        progress_.say(
+            fmt::format("line {} sets CUDA_VISIBLE_DEVICES to a GPU that its slice will lack, "
+                        "since a slice's GPUs are "
+                        "numbered from 0; remove that, and let gpuslice choose",
+                        task.number()));
+      }
+    }
+    progress_.expect(due_, input_.more() >= 0);
+  }
+
+  // The lines after a bad one may depend on it, as on a "cd", so they are not run.
+  void read_more() {
+    std::vector<BatchLine> lines;
+    try {
+      input_.read_more(lines);
+    } catch (const Error& error) {
+      has_bad_line_ = true;
+      progress_.say(fmt::format("{}. Nothing from there on will be run", error.what()));
+    }
+    add(std::move(lines));
+  }
+
+  // Those of a batch that was killed. To run one again meanwhile would be to run it twice at once.
+  void look_for_those_left_running() {
+    look_again_ = Deadline(1s);
+    try {
+      const Status status = setting_.agent.status({.ended_too = true});
+      for (Task* task : left_running_) task->look_for_it(status.slices);
+    } catch (const Error& error) {
+      if (tried_ == 0) throw;
+    }
+    const std::size_t idle = std::ranges::count(left_running_, State::kIdle, &Task::state);
+    if (idle > 0) next_ = 0;
+    progress_.expect(due_ += idle, input_.more() >= 0);
+    std::erase_if(left_running_,
+                  [](const Task* task) { return task->state() != State::kLeftRunning; });
+    if (!left_running_.empty() && !std::exchange(has_mentioned_those_left_, true)) {
+      progress_.say(
+          fmt::format("waiting: an earlier batch has left {} running", left_running_.size()));
+    }
+  }
 
   // One at a time until the agent has answered, so that lines start in their order.
   Task* next_to_start() {
     if (interruption_ != 0 || count(State::kAsking) + count(State::kRefused) > 0) return nullptr;
     const auto postponed = std::ranges::find(active_, State::kPostponed, &Task::state);
     if (postponed != active_.end()) return (*postponed)->wants_to_start() ? *postponed : nullptr;
-    const bool wants_another = next_ < tasks_.size() && refusals_ < kMostRefusalsInARow &&
-                               count(State::kQueued) < kMostQueued;
-    return wants_another ? active_.emplace_back(&tasks_[next_++]) : nullptr;
+    while (next_ < tasks_.size() && tasks_[next_].state() != State::kIdle) ++next_;
+    if (next_ == tasks_.size() || has_given_up() || count(State::kQueued) >= kMostQueued ||
+        active_.size() + left_running_.size() >= options_.jobs) {
+      return nullptr;
+    }
+    ++tried_;
+    return active_.emplace_back(&tasks_[next_++]);
   }
 
   void retire_ended() {
@@ -115,7 +186,7 @@ class Batch {
       if (task->has_children()) return false;
       const bool refused = task->state() == State::kRefused;
       const bool postponed = task->state() == State::kPostponed;
-      if ((refused || postponed) && next_ == 1) throw Error(Code::kInvalid, task->reason());
+      if ((refused || postponed) && is_on_trial(*task)) throw Error(Code::kInvalid, task->reason());
       if (refused) ++refusals_;
       if (refused || task->state() == State::kExited) progress_.count(*task);
       return !postponed;
@@ -128,16 +199,21 @@ class Batch {
       return task->state() == State::kAsking || task->state() == State::kPostponed;
     });
     // With only the first line tried, a postponement is about to be reported as a refusal.
-    if (found == active_.end() || (next_ == 1 && (*found)->state() == State::kPostponed)) return "";
+    if (found == active_.end() || (is_on_trial(**found) && (*found)->state() == State::kPostponed))
+      return "";
     return (*found)->reason();
   }
 
   void wait_for_news() {
     const std::size_t running = count(State::kRunning);
-    const bool stalled = running == 0 && active_.front()->state() == State::kQueued;
+    const bool stalled =
+        running == 0 && !active_.empty() && active_.front()->state() == State::kQueued;
     std::vector<pollfd> sources{{signals_.get(), POLLIN, 0}};
+    const bool wants_lines = !has_given_up() && due_ - tried_ < kMostReadAhead;
+    sources.push_back({wants_lines ? input_.more() : -1, POLLIN, 0});
     progress_.mention(trouble());
     Deadline wake = progress_.draw(running, stalled ? active_.front()->reason() : "");
+    if (!left_running_.empty()) wake = wake.within(look_again_.left());
     for (const Task* task : active_) {
       if (task->news() >= 0) sources.push_back({task->news(), POLLIN, 0});
       wake = wake.within(task->due().left());
@@ -152,13 +228,36 @@ class Batch {
       if (info.ssi_signo != SIGCHLD) interrupt(static_cast<int>(info.ssi_signo));
     }
     std::vector<Task*> ended;
-    int status = 0;
-    for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
-      for (Task* task : active_) {
-        if (task->reaped(pid, status)) ended.push_back(task);
-      }
-    }
+    std::ranges::copy_if(active_, std::back_inserter(ended), &Task::notice_end);
     if (!ended.empty() && asks_usage_) ask_usage(ended);
+    for (Task* task : active_) task->reap();
+    for (Task* task : ended) consider_retry(*task);
+    if (sources[1].revents != 0 && !has_given_up()) read_more();
+    if (const std::string& problem = setting_.record->problem();
+        !problem.empty() && !std::exchange(has_lost_record_, true)) {
+      progress_.say("--resume may run some lines again: " + problem);
+    }
+  }
+
+  void consider_retry(Task& task) {
+    if (!options_.most_to_retry_with || interruption_ != 0 || !task.ran_out_of_memory()) return;
+    const Bytes most = std::min(*options_.most_to_retry_with, largest_gpu());
+    progress_.say(
+        task.retry_with_more(most)
+            ? fmt::format("line {} ran out of memory, and will run again with {}", task.number(),
+                          format_need(task.memory_to_retry_with()))
+            : fmt::format("line {} ran out of memory, and cannot be given enough", task.number()));
+  }
+
+  Bytes largest_gpu() const {
+    try {
+      Bytes largest = 0;
+      for (const GpuStatus& gpu : setting_.agent.status().gpus)
+        largest = std::max(largest, gpu.memory_usable);
+      return largest;
+    } catch (const Error&) {
+      return INT64_MAX;  // The agent will say what is too much when it is back.
+    }
   }
 
   // The agent keeps few ended slices, so it is asked at once, for all that have ended together.
@@ -166,7 +265,7 @@ class Batch {
     protocol::Query query{.ended_too = true};
     if (ended.size() == 1) query.name = ended.front()->slice_name();
     try {
-      const Status status = agent_.status(query);
+      const Status status = setting_.agent.status(query);
       for (Task* task : ended) task->take_usage(status.slices);
     } catch (const Error& error) {
       // Whoever wants out should wait for a silent agent only once.
@@ -193,16 +292,27 @@ class Batch {
     }
   }
 
-  const Client& agent_;
+  const BatchOptions& options_;
+  BatchInput& input_;
+  const BatchSetting& setting_;
   Fd signals_;
   Progress progress_;
-  std::vector<Task> tasks_;
+  Tasks tasks_;
   std::vector<Task*> active_;  // those that have a process or are postponed, in their order
-  std::size_t next_ = 0;
+  std::vector<Task*> left_running_;
+  Deadline look_again_{0ms};
+  std::size_t next_ = 0;  // No line before it waits to be started.
+  std::size_t due_ = 0;   // of the lines so far, those that are this batch's to run
+  std::size_t tried_ = 0;
   int refusals_ = 0;  // since a line last started
   int interruption_ = 0;
   bool asks_usage_ = true;
+  bool has_bad_line_ = false;
+  // Each of these is said once.
   bool has_lost_usage_ = false;
+  bool has_lost_record_ = false;
+  bool has_warned_of_pins_ = false;
+  bool has_mentioned_those_left_ = false;
 };
 
 // "sweep" for "jobs/sweep.txt".
@@ -253,25 +363,64 @@ class LogDirectory {
   bool is_new_ = false;
 };
 
+// Of the directories that LogDirectory has made for this file, the one that was last written to.
+std::optional<std::string> latest_logs(const std::string& stem) {
+  std::optional<std::string> latest;
+  std::pair<std::time_t, long> latest_time;
+  const std::string first = stem + "-logs";
+  for (const std::string& name : list_directory(".")) {
+    const bool is_ours = name == first || (name.starts_with(first + ".") &&
+                                           parse_integer<int>(name.substr(first.size() + 1)));
+    const auto record = is_ours ? status_of(name + BatchRecord::kFile) : std::nullopt;
+    if (!record || record->st_size == 0) continue;
+    const std::pair time(record->st_mtim.tv_sec, record->st_mtim.tv_nsec);
+    if (time < latest_time) continue;
+    latest = name;
+    latest_time = time;
+  }
+  return latest;
+}
+
+BatchRecord::Past past_of(const BatchOptions& options, const std::string& stem) {
+  if (!options.resumes) return {};
+  const std::optional<std::string> logs = options.logs ? options.logs : latest_logs(stem);
+  if (logs && identity_of(*logs + BatchRecord::kFile)) return BatchRecord::read(*logs);
+  remark(fmt::format("gpuslice: {} has no earlier run to resume, so every line is run",
+                     options.logs.value_or(stem + "-logs")));
+  return {};
+}
+
 // Gives the exit status, or the negative of the signal that interrupted it.
 int run_batch(const BatchOptions& options) {
   validate(options.demand);
-  std::vector<BatchLine> lines = read_batch_file(options.file);
+  if (options.most_to_retry_with && options.most_to_retry_with <= options.demand.memory) {
+    throw Error(Code::kInvalid, "the size of --retry-oom is not above that of --memory",
+                "give the most that a line may have");
+  }
+  BatchInput input(options.file);
+  std::vector<BatchLine> lines = input.read_start();
   refuse_to_nest();
   preloadable_quota_library();
   const std::string stem = stem_of(options.file);
   BatchSetting setting{options.demand, fmt::format("{}-{}", stem, getpid())};
   setting.demand.visible_gpus = visible_gpus();
+  setting.demand.in_a_sweep = true;
+  BatchRecord::Past past = past_of(options, stem);
   const LogDirectory logs(options.logs, stem);
+  BatchRecord record(logs.path(), std::move(past));
   setting.log_directory = logs.path();
+  setting.keeps_old_logs = options.resumes;
+  setting.record = &record;
 
-  auto batch = std::make_unique<Batch>(std::move(lines), setting);
+  auto batch = std::make_unique<Batch>(options, input, std::move(lines), setting);
   std::set_new_handler(wait_for_memory);
   batch->run();
-  const std::string summary = summarize_batch(batch->tasks(), batch->elapsed(), logs.path());
+  const std::string summary = options.json
+                                  ? batch_as_json(batch->tasks(), batch->elapsed())
+                                  : summarize_batch(batch->tasks(), batch->elapsed(), logs.path());
   const int status = batch->interruption() != 0 ? -batch->interruption()
-                     : std::ranges::all_of(batch->tasks(), &Task::succeeded) ? 0
-                                                                             : kSomeFailed;
+                     : batch->has_succeeded()   ? 0
+                                                : kSomeFailed;
   batch.reset();  // Its bar goes first.
   try {
     write_all(STDOUT_FILENO, summary, "standard output");
@@ -300,6 +449,17 @@ void add_batch_command(Parser& program) {
   command.argument("FILE", options->file, "One shell command on each line; - for standard input");
   add_demand_options(command, options->demand);
   command.option("--logs", "DIR", options->logs, "Where LINE.log goes (default: a new FILE-logs)");
+  command.option(
+      "--jobs", "N", [options](const std::string& text) { options->jobs = parse_count(text); },
+      "Run at most N at once");
+  command.flag_with_value(
+      "--retry-oom",
+      [options](const std::string& text) {
+        options->most_to_retry_with = text.empty() ? INT64_MAX : parse_size(text);
+      },
+      "Give more to a line that runs out of memory; --retry-oom=MOST");
+  command.flag("--resume", options->resumes, "Run only what did not succeed last time");
+  command.flag("--json", options->json, "Print the summary as JSON");
   command.footer(
       "Each command gets a slice of its own: gpuslice batch --memory 6G trials.txt\n"
       "The exit status is 0 if all succeed, 1 if any does not, and 125 if the batch cannot start.");

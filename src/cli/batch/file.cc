@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/deadline.h"
 #include "base/error.h"
 #include "base/files.h"
 #include "base/text.h"
@@ -15,18 +16,10 @@ namespace {
 constexpr std::size_t kLongestFile = 64 << 20;
 constexpr std::size_t kLongestCommand = (128 << 10) - 1;  // Linux's limit on one argument
 
-// Unlike read_file, this waits for a pipe's writer.
-std::string read_to_end(int fd, const std::string& name) {
-  std::string text;
-  for (std::array<char, 65536> chunk; text.size() <= kLongestFile;) {
-    const ssize_t count = read(fd, chunk.data(), chunk.size());
-    if (count == 0) return text;
-    if (count < 0 && errno != EINTR) throw_errno("read", name);
-    text.append(chunk.data(), std::max<ssize_t>(count, 0));
-  }
-  throw Error(Code::kInvalid, fmt::format("{} is longer than {} MiB", name, kLongestFile >> 20),
-              "split it into several batches");
-}
+// A loop that echoes its commands is soon done, and then a mistake in any of them keeps all from
+// being run.
+constexpr Milliseconds kTimeToGather = 200ms;
+constexpr std::size_t kMostGathered = 1 << 20;
 
 // A command goes to the shell as bytes, so any encoding that extends ASCII will do. UTF-16 and
 // UTF-32 do not: they pad every ASCII character with zeros, which no command can hold.
@@ -153,29 +146,66 @@ void check(const BatchLine& line, const std::string& name) {
 
 }  // namespace
 
-std::vector<BatchLine> read_batch_file(const std::string& path) {
-  const std::string name = path == "-" ? "standard input" : path;
-  const std::string contents =
-      read_to_end(path == "-" ? STDIN_FILENO : open_file(path, O_RDONLY).get(), name);
-  require_text(contents, name);
+BatchInput::BatchInput(const std::string& path)
+    : name_(path == "-" ? "standard input" : path),
+      file_(path == "-" ? Fd(fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)) : open_file(path, O_RDONLY)) {
+  if (!file_) throw_errno("read", name_);
+  const std::optional<FileStatus> status = status_of("", AT_EMPTY_PATH, file_.get());
+  is_a_stream_ = status && !S_ISREG(status->st_mode);
+}
 
+std::vector<BatchLine> BatchInput::read_start() {
   std::vector<BatchLine> lines;
-  std::string_view text = contents;
-  for (std::size_t number = 1; !text.empty(); ++number) {
-    BatchLine line{number, std::string(without_blanks(take_line(text)))};
-    if (line.command.empty() || line.command.starts_with('#')) continue;
-    for (; is_continued(line.command) && !text.empty(); ++number) {
-      const std::string_view next = take_line(text);
-      const std::string_view indent = next.starts_with(' ') || next.starts_with('\t') ? " " : "";
-      line.command += fmt::format("\n{}{}", indent, without_blanks(next));
-    }
-    check(line, name);
-    lines.push_back(std::move(line));
+  while (file_ && (lines.empty() || !is_a_stream_)) {
+    Deadline::never().wait_for(file_.get(), POLLIN);
+    read_more(lines);
   }
-  if (lines.empty()) {
-    throw Error(Code::kInvalid, name + " has no commands", "put one on each line");
-  }
+  const Deadline deadline(kTimeToGather);
+  while (file_ && bytes_read_ < kMostGathered && deadline.wait_for(file_.get(), POLLIN))
+    read_more(lines);
+  if (lines.empty())
+    throw Error(Code::kInvalid, name_ + " has no commands", "put one on each line");
   return lines;
+}
+
+void BatchInput::read_more(std::vector<BatchLine>& lines) {
+  Fd file = std::move(file_);
+  std::array<char, 65536> buffer;
+  const ssize_t count = read(file.get(), buffer.data(), buffer.size());
+  if (count < 0 && errno != EINTR && errno != EAGAIN) throw_errno("read", name_);
+  if (count == 0) {
+    take(unended_, lines);
+    if (!continued_.command.empty()) check(continued_, name_);
+    return;
+  }
+  const std::string_view chunk(buffer.data(), std::max<ssize_t>(count, 0));
+  require_text(chunk, name_);
+  bytes_read_ += chunk.size();
+  if ((is_a_stream_ ? unended_.size() : bytes_read_) > kLongestFile) {
+    throw Error(Code::kInvalid, fmt::format("{} is longer than {} MiB", name_, kLongestFile >> 20),
+                "split it into several batches");
+  }
+  const std::size_t ended = chunk.rfind('\n') + 1;
+  if (ended > 0) take(std::exchange(unended_, {}).append(chunk.substr(0, ended)), lines);
+  unended_ += chunk.substr(ended);
+  file_ = std::move(file);
+}
+
+void BatchInput::take(std::string_view text, std::vector<BatchLine>& lines) {
+  while (!text.empty()) {
+    const std::string_view next = take_line(text);
+    ++lines_read_;
+    if (continued_.command.empty()) {
+      if (without_blanks(next).empty() || without_blanks(next).starts_with('#')) continue;
+      continued_ = {lines_read_, std::string(without_blanks(next))};
+    } else {
+      const std::string_view indent = next.starts_with(' ') || next.starts_with('\t') ? " " : "";
+      continued_.command += fmt::format("\n{}{}", indent, without_blanks(next));
+    }
+    if (is_continued(continued_.command)) continue;
+    check(continued_, name_);
+    lines.push_back(std::exchange(continued_, {}));
+  }
 }
 
 }  // namespace gpuslice::cli

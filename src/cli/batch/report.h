@@ -1,7 +1,7 @@
 // What `gpuslice batch` shows: progress on stderr, and a summary on stdout.
 #pragma once
 
-#include <span>
+#include <deque>
 #include <string>
 
 #include "cli/batch/task.h"
@@ -12,10 +12,12 @@ namespace gpuslice::cli {
 // output that cannot be written, since jobs are running.
 class Progress {
  public:
-  explicit Progress(std::size_t total) : total_(total) {}
+  Progress() = default;
   Progress(const Progress&) = delete;
   ~Progress() { erase(); }
 
+  // So many lines are to be run, and `more_may_come`.
+  void expect(std::size_t total, bool more_may_come);
   void say(const std::string& message);
   // Says that the batch waits for `trouble`, unless that is empty or is what it was last time.
   void mention(const std::string& trouble);
@@ -27,8 +29,10 @@ class Progress {
 
  private:
   void erase();
+  std::string tally() const;
 
-  std::size_t total_;
+  std::size_t total_ = 0;
+  bool more_may_come_ = false;
   std::size_t ended_ = 0;
   std::size_t failed_ = 0;
   Clock::time_point began_ = Clock::now();
@@ -37,7 +41,10 @@ class Progress {
   bool drawn_ = false;
 };
 
-std::string summarize_batch(std::span<const Task> tasks, Milliseconds elapsed,
+using Tasks = std::deque<Task>;
+
+std::string summarize_batch(const Tasks& tasks, Milliseconds elapsed,
                             const std::string& log_directory);
+std::string batch_as_json(const Tasks& tasks, Milliseconds elapsed);
 
 }  // namespace gpuslice::cli

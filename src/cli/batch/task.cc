@@ -14,6 +14,7 @@
 #include "base/utf8.h"
 #include "cli/exit_status.h"
 #include "entry/entry.h"
+#include "ui/remark.h"
 
 namespace gpuslice::cli {
 namespace {
@@ -69,7 +70,13 @@ std::string signal_name(int number) {
 
 }  // namespace
 
-std::string Task::slice_name() const { return fmt::format("{}.{}", setting_->name, number()); }
+Task::Task(BatchLine line, const BatchSetting& setting)
+    : line_(std::move(line)), setting_(&setting), key_(setting.record->key_for(line_.command)) {
+  if (const auto earlier = setting.record->earlier(key_)) {
+    state_ = earlier->has_succeeded ? State::kSucceededEarlier : State::kLeftRunning;
+    slice_name_ = earlier->slice;
+  }
+}
 
 std::string Task::log() const {
   return fmt::format("{}/{}.log", setting_->log_directory, number());
@@ -83,16 +90,80 @@ std::string Task::summary() const {
 
 std::string Task::outcome() const {
   if (state_ == State::kStopped) return "stopped";
+  if (state_ == State::kLeftRunning) return "left running";
   if (state_ != State::kExited) return "not run";
   if (WIFSIGNALED(status_)) return signal_name(WTERMSIG(status_));
   return status_ == 0 ? "ok" : fmt::format("exit {}", WEXITSTATUS(status_));
+}
+
+std::optional<int> Task::exit_status() const {
+  return time_ ? std::optional(shell_status(status_)) : std::nullopt;
+}
+
+bool Task::pins_a_missing_gpu() const {
+  constexpr std::string_view kAssignment = "CUDA_VISIBLE_DEVICES=";
+  const std::size_t at = line_.command.find(kAssignment);
+  if (at == std::string::npos) return false;
+  const std::string_view rest = std::string_view(line_.command).substr(at + kAssignment.size());
+  return std::ranges::any_of(
+      words(rest.substr(0, rest.find_first_of(" \t;&")), ",'\""),
+      [&](const std::string& id) { return parse_integer<int>(id) >= setting_->demand.count(); });
+}
+
+// A share keeps its compute when its memory grows.
+Demand Task::demand() const {
+  Demand demand = setting_->demand;
+  if (!retry_) return demand;
+  if (demand.share) demand.compute = std::max(1, static_cast<Compute>(demand.share->of(kWholeGpu)));
+  demand.share.reset();
+  demand.memory = retry_->memory;
+  return demand;
+}
+
+bool Task::ran_out_of_memory() const {
+  const auto is_from = [&](int signal) { return exit_status() == 128 + signal; };
+  return state_ == State::kExited && !succeeded() && usage_ && usage_->refusals > 0 &&
+         !is_from(SIGTERM) && !is_from(SIGKILL) && !is_from(SIGINT);
+}
+
+// The allocation that was refused is seldom a job's last, so it gets more than that needs.
+bool Task::retry_with_more(Bytes most) {
+  if (!usage_ || setting_->demand.is_whole_gpu() || (retry_ && retry_->is_last)) return false;
+  const Bytes least = std::max(usage_->needed, usage_->limit + kMiB);
+  if (least > most) return false;
+  retry_ = {.memory = std::min(std::max(2 * usage_->limit, least + least / 4), most),
+            .least = least};
+  start_again();
+  return true;
+}
+
+void Task::start_again() {
+  enter(State::kPostponed, "");
+  due_ = Deadline::never();
+  may_retry_ = true;
+}
+
+// The agent will never grant so much, as under a limit on the user.
+void Task::settle_for_less() {
+  constexpr Bytes kLeastStep = 128 * kMiB;
+  if (!retry_ || retry_->memory == retry_->least || reason_ == protocol::kTakenOutOfQueue) {
+    state_ = State::kExited;
+    return;
+  }
+  const Bytes margin = (retry_->memory - retry_->least) / 2;
+  retry_->memory = retry_->least + (margin < kLeastStep ? 0 : margin);
+  retry_->is_last = true;
+  start_again();
 }
 
 void Task::enter(State state, std::string reason) {
   state_ = state;
   reason_ = std::move(reason);
   may_retry_ = false;
-  if (state == State::kRunning) started_ = Clock::now();
+  if (state == State::kRunning) {
+    started_ = Clock::now();
+    setting_->record->note_start(key_, slice_name_);
+  }
   due_ = state == State::kPostponed ? Deadline(kRetryPause)
          : state == State::kAsking  ? Deadline(kLongSilence)
                                     : Deadline::never();
@@ -111,6 +182,8 @@ void Task::keep_time() {
 }
 
 void Task::start() {
+  slice_name_ = fmt::format("{}.{}", setting_->name, number());
+  if (attempts_ > 0) slice_name_ += fmt::format(".{}", attempts_ + 1);
   try {
     std::array<int, 2> ends{};
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
@@ -130,6 +203,23 @@ void Task::start() {
   }
 }
 
+Fd Task::open_log() const {
+  const std::string path = log();
+  if (attempts_ == 0 && setting_->keeps_old_logs && identity_of(path)) {
+    int copy = 1;
+    while (identity_of(fmt::format("{}.{}", path, copy))) ++copy;
+    if (rename(path.c_str(), fmt::format("{}.{}", path, copy).c_str()) != 0)
+      throw_for_line("rename", path);
+  }
+  Fd output(
+      open(path.c_str(), O_WRONLY | O_CREAT | (retry_ ? O_APPEND : O_TRUNC) | O_CLOEXEC, 0666));
+  if (!output) throw_for_line("open", path);
+  if (retry_)
+    remark(fmt::format("gpuslice: running it again with {}", format_need(retry_->memory)),
+           output.get());
+  return output;
+}
+
 void Task::become_command(int news, pid_t batch) const noexcept {
   std::set_new_handler(nullptr);
   try {
@@ -141,17 +231,14 @@ void Task::become_command(int news, pid_t batch) const noexcept {
 
     const Request request{.name = slice_name(),
                           .command = summary(),
-                          .demand = setting_->demand,
+                          .demand = demand(),
                           .wait = Deadline::never().left()};
     const Slice slice = setting_->agent.acquire(request, [&](const Delay& delay) {
       tell(news, delay.is_queued ? State::kQueued : State::kAsking, delay.reason);
     });
     const Environment inherited = Environment::current();
     const Environment environment = process_entry(slice, inherited).applied_to(inherited);
-    const std::string path = log();
-    const Fd output(open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666));
-    if (!output) throw_for_line("open", path);
-    redirect(output, {STDOUT_FILENO, STDERR_FILENO});
+    redirect(open_log(), {STDOUT_FILENO, STDERR_FILENO});
 
     // A signal that was meant for the batch, and came before setsid(), is not the command's.
     sigset_t all;
@@ -186,50 +273,81 @@ void Task::hear() {
   }
 }
 
-bool Task::reaped(pid_t pid, int status) {
-  if (pid == pid_) {
-    pid_ = 0;
-    finish(status);
-    return time_.has_value();
-  }
-  if (pid != stopper_) return false;
+bool Task::notice_end() {
+  siginfo_t ending{};
+  if (pid_ == 0 || waitid(P_PID, pid_, &ending, WEXITED | WNOHANG | WNOWAIT) != 0 ||
+      ending.si_pid == 0)
+    return false;
+  unreaped_ = std::exchange(pid_, 0);
+  const int before = attempts_;
+  finish(ending.si_code == CLD_EXITED ? W_EXITCODE(ending.si_status, 0) : ending.si_status);
+  return attempts_ > before;
+}
+
+void Task::reap() {
+  if (unreaped_ != 0) waitpid(std::exchange(unreaped_, 0), nullptr, 0);
+  int status = 0;
+  if (stopper_ == 0 || waitpid(stopper_, &status, WNOHANG) == 0) return;
   stopper_ = 0;
   if (status != 0) terminate();
-  return false;
 }
 
 void Task::finish(int status) {
   hear();
   news_ = Fd();
-  status_ = status;
   if (state_ == State::kRunning) {
+    ++attempts_;
+    status_ = status;
     state_ = stopping_ ? State::kStopped : State::kExited;
     time_ = std::chrono::duration_cast<Milliseconds>(Clock::now() - started_);
+    usage_.reset();
+    setting_->record->note_end(key_, succeeded());
   } else if (stopping_) {
-    state_ = State::kIdle;
+    state_ = attempts_ > 0 ? State::kExited : State::kIdle;
   } else if (state_ != State::kRefused && state_ != State::kPostponed) {
-    state_ = State::kRefused;
+    state_ = attempts_ > 0 ? State::kExited : State::kRefused;
     reason_ = "its process was killed while it waited for room";
+  } else if (state_ == State::kRefused && attempts_ > 0) {
+    settle_for_less();
   }
+}
+
+const SliceStatus* Task::newest_slice_in(const std::vector<SliceStatus>& slices) const {
+  const SliceStatus* newest = nullptr;
+  for (const SliceStatus& slice : slices) {
+    if (slice.name != slice_name_ || slice.uid.value_or(geteuid()) != geteuid()) continue;
+    if (newest == nullptr || slice.started > newest->started) newest = &slice;
+  }
+  return newest;
 }
 
 void Task::take_usage(const std::vector<SliceStatus>& slices) {
-  const std::string name = slice_name();
-  const SliceStatus* newest = nullptr;
-  for (const SliceStatus& slice : slices) {
-    if (slice.name == name && (newest == nullptr || slice.started > newest->started))
-      newest = &slice;
-  }
-  if (newest == nullptr) return;
+  const SliceStatus* slice = newest_slice_in(slices);
+  if (slice == nullptr) return;
   Usage& usage = usage_.emplace();
-  for (const GrantStatus& gpu : newest->gpus) {
-    usage = {std::max(usage.peak, gpu.memory_peak), std::max(usage.limit, gpu.memory_limit),
-             usage.refusals + std::min<std::int64_t>(gpu.refusals, INT32_MAX)};
+  for (const GrantStatus& gpu : slice->gpus) {
+    usage.peak = std::max(usage.peak, gpu.memory_peak);
+    usage.limit = std::max(usage.limit, gpu.memory_limit);
+    usage.refusals += std::min<std::int64_t>(gpu.refusals, INT32_MAX);
+    if (gpu.memory_needed <= usage.needed) continue;
+    usage.refused = gpu.memory_refused.value_or(0);
+    usage.needed = gpu.memory_needed.value_or(0);
   }
+  if (usage.needed > 0) usage.needed = std::max(usage.needed, usage.peak);
+}
+
+// If it is not known to have succeeded, it is run again.
+void Task::look_for_it(const std::vector<SliceStatus>& slices) {
+  const SliceStatus* slice = newest_slice_in(slices);
+  if (slice != nullptr && !slice->ended) return;
+  const bool has_succeeded = slice != nullptr && slice->exit_status == 0;
+  state_ = has_succeeded ? State::kSucceededEarlier : State::kIdle;
+  setting_->record->note_end(key_, has_succeeded);
 }
 
 void Task::stop() {
-  if (pid_ == 0 && state_ == State::kPostponed) return enter(State::kIdle, "");
+  if (pid_ == 0 && state_ == State::kPostponed)
+    return enter(attempts_ > 0 ? State::kExited : State::kIdle, "");
   if (pid_ == 0 || std::exchange(stopping_, true)) return;
   hear();
   if (state_ != State::kRunning) return kill();
