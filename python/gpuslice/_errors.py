@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import signal
+from typing import Any
 
 
 class Error(Exception):
@@ -58,6 +59,40 @@ class WorkerCrashedError(Error):
 
     def __str__(self) -> str:
         return f"the worker {describe_end(self.returncode)} before its call returned"
+
+
+class OutOfMemoryError(Error):
+    """A pool's call failed after its slice had refused it an allocation.
+
+    `memory_limit` is the slice's cap and `memory_needed` the least under which that allocation
+    would have fitted, in bytes. It is also of the class of the call's own exception.
+    """
+
+    memory_limit: int
+    memory_needed: int | None
+    _message = "out of GPU memory"
+
+    def __str__(self) -> str:
+        return self._message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OutOfMemoryError, (self._message,), vars(self)
+
+
+def out_of_memory(cause: Exception, limit: int, needed: int | None) -> OutOfMemoryError:
+    """It stands in for `cause`, so `except torch.OutOfMemoryError` must still catch it."""
+    error: OutOfMemoryError
+    try:
+        members = {"__module__": "gpuslice", "__init__": lambda self: None}
+        error = type("OutOfMemoryError", (OutOfMemoryError, type(cause)), members)()
+    except Exception:
+        error = OutOfMemoryError()
+    vars(error).update(vars(cause))
+    error.args, error.__cause__ = cause.args, cause.__cause__
+    error.memory_limit, error.memory_needed = limit, needed
+    advice = f"needs at least {-(-needed >> 20)}M" if needed else "needs more"
+    error._message = f"{cause} (the call had {limit >> 20}M of GPU memory, and {advice})"
+    return error
 
 
 _BY_CODE: dict[int, type[Error]] = {

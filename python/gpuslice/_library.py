@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import ctypes
+import logging
 import operator
 import os
+import re
+import subprocess
 import sys
 from ctypes import POINTER, byref, c_char_p, c_double, c_int, c_size_t, c_void_p
 from typing import Any
 
-from gpuslice._errors import InvalidRequestError, error_for
+from gpuslice._errors import Error, InvalidRequestError, describe_end, error_for
 
 
 def _bundled(path: str) -> str:
@@ -59,6 +62,42 @@ def call_for_bytes(function: str, *arguments: Any) -> bytes:
         return ctypes.string_at(result)
     finally:
         _library.gpuslice_free(result)
+
+
+def start_command(name: str, options: list[str], *arguments: str) -> subprocess.Popen[bytes]:
+    """Starts `gpuslice NAME`, for what the C API lacks."""
+    for argument in arguments:
+        c_text(argument)
+    command = [
+        PROGRAM,
+        name,
+        "--coded-errors",
+        *options,
+        *(["--", *arguments] if arguments else []),
+    ]
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe)
+
+
+def finish_command(process: subprocess.Popen[bytes]) -> str:
+    """Gives the rest of its output, or raises its failure."""
+    with process:
+        try:
+            out, err = process.communicate()
+        finally:
+            process.kill()
+    remarks = err.decode(errors="replace").splitlines()
+    for remark in remarks:
+        if failure := re.fullmatch(r"failed (\d+) (.*)", remark):
+            raise error_for(int(failure[1]), failure[2])
+        logging.getLogger("gpuslice").warning("%s", remark.removeprefix("gpuslice: "))
+    if process.returncode != 0:
+        raise Error(f"gpuslice {describe_end(process.returncode)}")
+    return out.decode(errors="replace")
+
+
+def command(name: str, options: list[str], *arguments: str) -> str:
+    return finish_command(start_command(name, options, *arguments))
 
 
 def version() -> str:

@@ -10,7 +10,9 @@ import collections
 import concurrent.futures
 import contextlib
 import itertools
+import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -19,8 +21,26 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-from gpuslice._errors import InvalidRequestError, WorkerCrashedError
-from gpuslice._options import GpuIds, Mode, Percent, Share, Size
+from gpuslice import _status
+from gpuslice._errors import (
+    Error,
+    InvalidRequestError,
+    NoCapacityError,
+    OutOfMemoryError,
+    WorkerCrashedError,
+    out_of_memory,
+)
+from gpuslice._options import (
+    GpuIds,
+    Mode,
+    Percent,
+    Placement,
+    Priority,
+    Share,
+    Size,
+    Time,
+    bytes_in,
+)
 from gpuslice._process import Popen
 from gpuslice._transport import Channel, Main, dumps, loads, script
 
@@ -50,6 +70,9 @@ class _NotNeeded(Exception):
 
 
 class _Worker(Popen):
+    _in_a_sweep = True
+    compute: float | None = None  # its slice's, once explain() has found it short of memory
+
     def __init__(self, is_needed: Callable[[], bool], options: dict[str, Any]) -> None:
         self._is_needed = is_needed
         self._connection, theirs = socket.socketpair()
@@ -79,6 +102,22 @@ class _Worker(Popen):
         self._reaper.join()
         self._connection.close()
 
+    def explain(self, failure: BaseException) -> BaseException:
+        """`failure`, or an OutOfMemoryError if the slice had refused an allocation before it."""
+        was_stopped = self.returncode in (-signal.SIGTERM, -signal.SIGKILL, -signal.SIGINT)
+        if was_stopped or not isinstance(failure, Exception):
+            return failure
+        with contextlib.suppress(Error):
+            own = _status.newest_named(self.name)
+            if own and any(gpu.refusals for gpu in own.gpus):
+                self.compute = own.gpus[0].compute_limit
+                needs = [
+                    max(gpu.memory_needed, gpu.memory_peak) for gpu in own.gpus if gpu.memory_needed
+                ]
+                limit = max(gpu.memory_limit for gpu in own.gpus)
+                return out_of_memory(failure, limit, max(needs, default=None))
+        return failure
+
     def _reap(self) -> None:
         self.wait()
         # Its end of the socket may live on in a process that it forked.
@@ -94,10 +133,13 @@ class Pool(concurrent.futures.Executor):
     """Runs calls in worker processes, each in a slice of its own, as many at once as fit.
 
     A call that raises, runs out of memory or crashes fails only its own future. The keywords up to
-    `burst` are those of `gpuslice run`.
+    `suspend_idle` are those of `gpuslice run`.
 
     Args:
         mode: `isolated` unless given, since under MPS one worker's GPU fault reaches the others.
+        placement: `spread` unless given, if there is no limit on compute.
+        retry_oom: Whether a call that runs out of memory is made again with more. A size is the
+            most that it may have.
         name: The slices are called NAME-1, NAME-2 and so on.
         max_workers: At most so many run at once, even if more fit.
         max_tasks_per_child: How many calls a worker takes before it makes way for a fresh one, or
@@ -116,6 +158,11 @@ class Pool(concurrent.futures.Executor):
         mode: Mode = "isolated",
         processes: int | None = None,
         burst: bool = False,
+        placement: Placement | None = None,
+        priority: Priority | None = None,
+        suspendable: bool = False,
+        suspend_idle: Time | None = None,
+        retry_oom: bool | Size = False,
         name: str | None = None,
         max_workers: int | None = None,
         max_tasks_per_child: int | None = 1,
@@ -134,8 +181,17 @@ class Pool(concurrent.futures.Executor):
             mode=mode,
             processes=processes,
             burst=burst,
+            placement=placement,
+            priority=priority,
+            suspendable=suspendable,
+            suspend_idle=suspend_idle,
         )
-        self._names = (name and f"{name}-{number}" for number in itertools.count(1))
+        self._most_memory = (
+            sys.maxsize if retry_oom is True else bytes_in(retry_oom) if retry_oom else 0
+        )
+        self._names = map(
+            lambda number: name and f"{name}-{number}", itertools.count(1)
+        )  # for any thread
         self._max_workers = max_workers or sys.maxsize
         self._max_calls = max_tasks_per_child or sys.maxsize
         self._main = Main.current()
@@ -144,8 +200,10 @@ class Pool(concurrent.futures.Executor):
         self._changed = threading.Condition()  # guards all that follows
         self._calls: collections.deque[_Call] = collections.deque()
         self._workers: set[_Worker] = set()
+        self._stand_ins: set[_Worker] = set()  # Each makes again the call of one of those.
         self._hiring = False
         self._closed = False
+        self._abandoned = False
 
     def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
         future: Future[_Result] = Future()
@@ -177,7 +235,8 @@ class Pool(concurrent.futures.Executor):
         finally:  # Nothing is left, unless an interrupt came before or during that.
             self.shutdown(wait=False, cancel_futures=True)
             with self._changed:
-                running = list(self._workers)
+                self._abandoned = True
+                running = [*self._workers, *self._stand_ins]
             for worker in running:
                 worker._end()
             self.shutdown()
@@ -225,11 +284,12 @@ class Pool(concurrent.futures.Executor):
     def _employ(self, worker: _Worker, call: _Call | None) -> None:
         _this_thread.pool = self
         try:
-            with contextlib.suppress(EOFError):  # The first call finds out, and reports it.
-                worker.channel.send(dumps((sys.path, sys.argv, self._main), self._main))
-                worker.channel.send(self._initializer)
+            self._brief(worker)
             made = 0
-            while call is not None and self._make(call, worker):
+            while call is not None:
+                if (failure := self._make(call, worker)) is not None:
+                    self._recover(call, failure, worker)
+                    return
                 made += 1
                 call = self._take() if made < self._max_calls else None
             worker.dismiss()
@@ -238,8 +298,13 @@ class Pool(concurrent.futures.Executor):
                 self._workers.remove(worker)
                 self._changed.notify_all()
 
-    def _make(self, call: _Call, worker: _Worker) -> bool:
-        """Settles the call's future, and tells whether it succeeded."""
+    def _brief(self, worker: _Worker) -> None:
+        with contextlib.suppress(EOFError):  # The first call finds out, and reports it.
+            worker.channel.send(dumps((sys.path, sys.argv, self._main), self._main))
+            worker.channel.send(self._initializer)
+
+    def _make(self, call: _Call, worker: _Worker) -> BaseException | None:
+        """Gives the call's future its result, or else returns why not."""
         try:
             request = dumps(call.work, self._main)
             try:
@@ -251,7 +316,69 @@ class Pool(concurrent.futures.Executor):
             if trace:
                 raise outcome from _RemoteTraceback(f"in {worker.name}:\n{trace.decode()}")
         except BaseException as error:
-            call.future.set_exception(error)
-            return False
+            return worker.explain(error)
         call.future.set_result(outcome)
-        return True
+        return None
+
+    def _recover(self, call: _Call, failure: BaseException, worker: _Worker) -> None:
+        """Settles the future of a call that has failed, and dismisses its worker."""
+        sizes = self._larger_sizes(failure)
+        if not sizes:
+            call.future.set_exception(failure)
+        worker.dismiss()
+        for size in sizes:
+            logging.getLogger("gpuslice").info(
+                "%s ran out of memory; trying %dM", worker.name, size >> 20
+            )
+            options = {
+                **self._options,
+                "share": None,
+                "memory": f"{size}B",
+                "compute": worker.compute,
+            }
+            try:
+                stand_in = _Worker(
+                    lambda: not self._abandoned, {**options, "name": next(self._names)}
+                )
+            except (InvalidRequestError, NoCapacityError):
+                continue  # So much will never be granted, as under a limit on the user.
+            except Exception:
+                break
+            return self._retry(call, stand_in, is_last=size != sizes[0])
+        if sizes:
+            call.future.set_exception(failure)
+
+    def _retry(self, call: _Call, stand_in: _Worker, is_last: bool) -> None:
+        with self._changed:
+            self._stand_ins.add(stand_in)
+            is_too_late = self._abandoned
+        try:
+            if is_too_late:
+                stand_in._end()
+            self._brief(stand_in)
+            failure = self._make(call, stand_in)
+            if failure is not None and not is_last:
+                return self._recover(call, failure, stand_in)
+            if failure is not None:
+                call.future.set_exception(failure)
+            stand_in.dismiss()
+        finally:
+            with self._changed:
+                self._stand_ins.remove(stand_in)
+
+    def _larger_sizes(self, failure: BaseException) -> list[int]:
+        """What to ask for, and then to settle for, by the rule of `gpuslice batch --retry-oom`."""
+        if not self._most_memory or not isinstance(failure, OutOfMemoryError):
+            return []
+        most = self._most_memory
+        with contextlib.suppress(Error):
+            most = min(most, max(gpu.memory_usable for gpu in _status.gpus()))
+        least = max(failure.memory_needed or 0, failure.memory_limit + (1 << 20))
+        if least > most:
+            return []
+        margin = min(max(2 * failure.memory_limit, least + least // 4), most) - least
+        sizes = [least + margin]
+        while margin:
+            margin = margin // 2 if margin >= 256 << 20 else 0
+            sizes.append(least + margin)
+        return sizes

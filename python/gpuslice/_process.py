@@ -11,9 +11,20 @@ import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Union
 
-from gpuslice import _library, _status
-from gpuslice._errors import Error, describe_end, error_for
-from gpuslice._options import GpuIds, Mode, Percent, Share, Size, Wait, spell
+from gpuslice import _commands, _library, _status
+from gpuslice._errors import Error, NotFoundError, describe_end, error_for
+from gpuslice._options import (
+    GpuIds,
+    Mode,
+    Percent,
+    Placement,
+    Priority,
+    Share,
+    Size,
+    Time,
+    Wait,
+    spell,
+)
 from gpuslice._transport import script
 
 _Word = Union[str, bytes, "os.PathLike[str]", "os.PathLike[bytes]"]
@@ -43,11 +54,14 @@ class Popen(subprocess.Popen):  # type: ignore[type-arg]
     """`subprocess.Popen`, in a slice. The keywords before `options` are those of `gpuslice run`.
 
     It returns once the command has started, so with `wait` it blocks until there is room. If there
-    is no slice it raises `gpuslice.Error`, so every `returncode` is the command's own.
+    is no slice it raises `gpuslice.Error`, so every `returncode` is the command's own. With
+    `detach`, the child is only what starts the job, and exits with 0 once that has started.
     """
 
     name: str
     """The slice's, as `slices()` lists it."""
+
+    _in_a_sweep = False
 
     def __init__(
         self,
@@ -61,7 +75,13 @@ class Popen(subprocess.Popen):  # type: ignore[type-arg]
         mode: Mode | None = None,
         processes: int | None = None,
         burst: bool = False,
+        placement: Placement | None = None,
+        priority: Priority | None = None,
+        suspendable: bool = False,
+        suspend_idle: Time | None = None,
         name: str | None = None,
+        keep: Time | None = None,
+        detach: bool = False,
         wait: Wait = False,
         **options: Any,
     ) -> None:
@@ -74,10 +94,18 @@ class Popen(subprocess.Popen):  # type: ignore[type-arg]
             gpu=gpu,
             mode=mode,
             processes=processes,
-            burst=burst,
+            burst=bool(burst),
+            placement=placement,
+            priority=priority,
+            suspendable=suspendable,
+            suspend_idle=suspend_idle,
             name=name,
+            keep=keep,
+            detach=detach,
             wait=wait,
+            sweep=self._in_a_sweep,
         )
+        self._is_detached = detach
         command = _command_line(args, options.pop("shell", False), options.pop("executable", None))
         options["env"] = _environment(options.get("env"))
         reader, writer = os.pipe()
@@ -93,9 +121,12 @@ class Popen(subprocess.Popen):  # type: ignore[type-arg]
 
     def stop(self) -> None:
         """Ends the job without harming its neighbours, as `gpuslice stop` does, and reaps it."""
-        if self.poll() is None:  # Once it has ended, its name may be another job's.
+        if self._is_detached:
+            with contextlib.suppress(NotFoundError):
+                _commands.stop(self.name)
+        elif self.poll() is None:  # Once it has ended, its name may be another job's.
             try:
-                _status.stop(self.name)
+                _commands.stop(self.name)
             except Error:
                 if self.poll() is None:
                     raise
@@ -164,7 +195,13 @@ def run(
     mode: Mode | None = None,
     processes: int | None = None,
     burst: bool = False,
+    placement: Placement | None = None,
+    priority: Priority | None = None,
+    suspendable: bool = False,
+    suspend_idle: Time | None = None,
     name: str | None = None,
+    keep: Time | None = None,
+    detach: bool = False,
     wait: Wait = False,
     input: str | bytes | None = None,
     capture_output: bool = False,
@@ -192,7 +229,13 @@ def run(
         mode=mode,
         processes=processes,
         burst=burst,
+        placement=placement,
+        priority=priority,
+        suspendable=suspendable,
+        suspend_idle=suspend_idle,
         name=name,
+        keep=keep,
+        detach=detach,
         wait=wait,
         **options,
     ) as process:

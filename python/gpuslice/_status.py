@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import os
 from typing import Any, TypeVar
 
 from gpuslice import _library
+from gpuslice._errors import NotFoundError
+from gpuslice._options import Percent, Size, spell
 
-_Record = TypeVar("_Record", "Gpu", "Grant", "Slice")
+_Record = TypeVar("_Record")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Gpu:
     healthy: bool
     problem: str | None
     instance: int | None = None  # of a MIG instance, whose GPU's index is `index`
+    drained: str | None = None  # why it is out of service
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,13 +46,18 @@ class Grant:
     compute_used: float | None  # known only where launches are paced
     compute_in_force: float | None = None  # what compute_limit comes to, as things stand
     held_seconds: float | None = None  # for which launches have waited
+    memory_refused: int | None = None  # the last allocation that was
+    memory_needed: int | None = None  # the least cap under which that would have fitted
+    gpu_seconds: float | None = None  # these three as in Usage
+    used_gpu_seconds: float | None = None
+    busy_seconds: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Slice:
     name: str
     user: str
-    state: str  # running, stopping, ending or ended
+    state: str  # running, stopping, ending, ended, kept, suspending, suspended or resuming
     mode: str  # overlap or isolated
     mode_reason: str
     burst: bool
@@ -59,13 +68,50 @@ class Slice:
     ended: float | None
     warnings: tuple[str, ...]
     gpus: tuple[Grant, ...]
+    id: int | None = None
+    uid: int | None = None
+    exit_status: int | None = None  # as a shell reports it
+    seconds_left: float | None = None  # of its user's run time or, once it is kept, of that
+    priority: str | None = None
+    suspendable: bool | None = None
+    suspend_idle_seconds: float | None = None
+    idle_seconds: float | None = None  # since its last GPU work; known only if it is suspendable
+    waiting_for: str | None = None  # what keeps it from running
+    memory_on_host: int | None = None  # while it is suspended
+    suspensions: int | None = None
+    suspended_seconds: float | None = None
+
+    def resize(self, *, memory: Size | None = None, compute: Percent | None = None) -> Slice:
+        """As `gpuslice set`. It returns the slice as it is then."""
+        is_own = self.uid in (None, os.geteuid())
+        self._as_it_is()  # Once it has ended, its name may be another job's.
+        name = self.name if is_own else f"{self.uid}/{self.name}"
+        _library.command("set", spell(memory=memory, compute=compute), name)
+        return self._as_it_is()
+
+    def _as_it_is(self) -> Slice:
+        for each in slices():
+            if (each.name, each.started) == (self.name, self.started):
+                return each
+        raise NotFoundError(f"the slice '{self.name}' has ended")
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        """What a notebook shows."""
+        printer.text(f"{self.name} ({self.state}, {self.mode})")
+        for gpu in self.gpus:
+            used, limit, peak = (
+                size / 2**30 for size in (gpu.memory_used, gpu.memory_limit, gpu.memory_peak)
+            )
+            printer.text(f"\n  GPU {gpu.index}: {used:.2f} of {limit:.2f} GiB, {peak:.2f} at peak")
+            if gpu.compute_limit:
+                printer.text(f", {gpu.compute_limit:g}% of compute")
 
 
-def _record(kind: type[_Record], fields: dict[str, Any]) -> _Record:
+def record(kind: type[_Record], fields: dict[str, Any]) -> _Record:
     def frozen(value: Any) -> Any:
         return tuple(value) if isinstance(value, list) else value
 
-    return kind(*(frozen(fields.get(field.name)) for field in dataclasses.fields(kind)))
+    return kind(*(frozen(fields.get(field.name)) for field in dataclasses.fields(kind)))  # type: ignore[arg-type]
 
 
 def status(ended: bool = False) -> Any:
@@ -74,17 +120,31 @@ def status(ended: bool = False) -> Any:
 
 def gpus() -> list[Gpu]:
     """This machine's GPUs, in nvidia-smi's order."""
-    return [_record(Gpu, gpu) for gpu in status()["gpus"]]
+    return [record(Gpu, gpu) for gpu in status()["gpus"]]
 
 
 def slices(*, ended: bool = False) -> list[Slice]:
     """The running slices, oldest first. With `ended`, recent ones follow."""
     return [
-        _record(Slice, {**each, "gpus": [_record(Grant, grant) for grant in each["gpus"]]})
+        record(Slice, {**each, "gpus": [record(Grant, grant) for grant in each["gpus"]]})
         for each in status(ended)["slices"]
     ]
 
 
-def stop(name: str) -> None:
-    """Ends a job without harming its neighbours, as `gpuslice stop` does."""
-    _library.call("stop", _library.c_text(name))
+def newest_named(name: str) -> Slice | None:
+    """This user's running or last slice of that name."""
+    own = (each for each in slices(ended=True) if each.uid in (None, os.geteuid()))
+    named = [each for each in own if each.name == name and each.state != "kept"]
+    return max(named, key=lambda each: each.started, default=None)
+
+
+def current() -> Slice | None:
+    """The slice that this process is in, as it is now, or None if it is in none."""
+    if not (directory := os.environ.get("GPUSLICE_SLICE")):
+        return None
+    for each in slices():
+        if each.state != "kept" and (
+            str(each.id) == os.path.basename(directory) or os.getpid() in each.pids
+        ):
+            return each
+    return None

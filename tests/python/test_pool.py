@@ -10,6 +10,7 @@ import cloudpickle
 import pytest
 from python.daemons import wait_until_gone
 from support import wait_until
+from support.agent import Agent
 
 TRIALS = """
 import ctypes, os, sys, time
@@ -109,12 +110,53 @@ with gpuslice.Pool(memory='6G', max_tasks_per_child={reuse}) as pool:
         (trials.allocate, 2),
     ]]""")
     assert py.eval("[type(f.exception()).__name__ for f in futures]") == [
-        *("NoneType", "MemoryError", "WorkerCrashedError", "WorkerCrashedError"),
+        *("NoneType", "OutOfMemoryError", "WorkerCrashedError", "WorkerCrashedError"),
         *("Error", "TypeError", "TypeError", "SystemExit", "NoneType"),
     ]
     assert py.eval("[f.exception().returncode for f in futures[2:4]]") == [-9, 3]
+    assert py.eval("isinstance(futures[1].exception(), MemoryError)")
     assert "in allocate" in py.eval("str(futures[1].exception().__cause__)")
     assert py.eval("str(futures[4].exception()), futures[-1].result()") == ("Unrebuildable: ab", 2)
+
+
+def test_running_out_of_memory_says_what_would_have_been_enough(py):
+    py.eval("error = gpuslice.Pool(memory='2G').submit(trials.allocate, 3).exception()")
+    assert py.eval("isinstance(error, gpuslice.OutOfMemoryError), error.memory_limit") == (
+        True,
+        2 << 30,
+    )
+    size = py.eval("str(error)").removesuffix(")").split()[-1]
+    assert py.eval(f"gpuslice.Pool(memory={size!r}).submit(trials.allocate, 3).result()") == 3
+    assert py.eval("import pickle; str(pickle.loads(pickle.dumps(error))) == str(error)")
+
+
+def test_retry_oom_gives_a_call_more_up_to_its_bound(py):
+    py.eval("""
+with gpuslice.Pool(share='1/8', retry_oom='6G', name='t') as pool:
+    futures = [pool.submit(trials.allocate, gib) for gib in (1, 3, 7)]""")
+    assert py.eval("[f.result() for f in futures[:2]]") == [1, 3]
+    assert py.eval("isinstance(futures[2].exception(), gpuslice.OutOfMemoryError)")
+    ran = py.eval(
+        "[s.gpus[0].compute_limit for s in gpuslice.slices(ended=True) if s.gpus[0].memory_peak]"
+    )
+    assert ran == [12.5] * 4
+
+
+def test_a_retry_settles_for_what_its_user_may_have(m, py, tmp_path):
+    Agent(m, tmp_path, "gpuslice: {limits: {everyUser: {memory: 5G}}}")
+    assert (
+        py.eval("gpuslice.Pool(memory='4G', retry_oom=True).submit(trials.allocate, 4).result()")
+        == 4
+    )
+
+
+@pytest.mark.parametrize(("options", "gpus"), [("", {0, 1}), ("placement='pack'", {0})])
+def test_workers_with_no_compute_limit_spread_unless_told(machine, interpreter, options, gpus):
+    py = interpreter(machine(gpus="2x16GiB"))
+    py.eval(f"pool = gpuslice.Pool(memory='2G', {options}); import time")
+    py.eval("futures = [pool.submit(time.sleep, 600) for _ in range(2)]")
+    wait_until(lambda: py.eval("len(gpuslice.slices())") == 2)
+    assert py.eval("{s.gpus[0].index for s in gpuslice.slices()}") == gpus
 
 
 def test_a_crash_is_noticed_although_a_forked_child_lives_on(py):

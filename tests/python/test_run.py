@@ -147,3 +147,41 @@ def test_three_floating_thirds_make_a_whole(machine, interpreter):
     py = interpreter(machine())
     py.eval("jobs = [gpuslice.Popen(['sleep', '99'], share=1 / 3) for _ in range(3)]")
     assert py.eval("len(gpuslice.slices())") == 3
+
+
+def test_a_detached_job_can_be_followed_stopped_and_accounted_for(machine, interpreter):
+    py = interpreter(machine())
+    py.eval("up = 'echo up; sleep 600'")
+    py.eval(
+        "gpuslice.run(up, shell=True, memory='4G', name='-a', detach=True, keep=600).returncode"
+    )
+    py.eval("other = gpuslice.Popen(['sleep', '600'], memory='1G', detach=True, priority='low')")
+    assert py.eval("lines = gpuslice.logs('-a', follow=True); next(lines)") == "up\n"
+    py.eval("gpuslice.stop('-a', other.name, grace=30, main_only=True)")
+    assert py.eval("list(lines)") == ["gpuslice: the job ended with status 143\n"]
+    assert py.eval("[(s.name, s.state) for s in gpuslice.slices()]") == [("-a", "kept")]
+    assert py.eval("gpuslice.stop(all=True); gpuslice.slices()") == []
+    assert py.eval(
+        "[(row.name, row.jobs) for row in gpuslice.usage(since=3600, by='name')][0]"
+    ) == ("-a", 1)
+    assert py.eval("failure(list, gpuslice.logs('b'))")[0] == "NotFoundError"
+    assert py.eval("failure(gpuslice.stop, 'b', grace=1)")[0] == "NotFoundError"
+
+
+def test_a_drained_gpu_refuses_a_detached_job_with_its_reason(machine, interpreter):
+    py = interpreter(machine())
+    assert (
+        py.eval("gpuslice.drain(0, reason='fan', wait=True); gpuslice.gpus()[0].drained") == "fan"
+    )
+    kind, message = py.eval("failure(gpuslice.run, ['true'], detach=True)")
+    assert kind == "NoCapacityError" and "is drained: fan" in message
+    assert py.eval("gpuslice.undrain(0); gpuslice.run(['true']).returncode") == 0
+
+
+def test_current_is_the_slice_that_the_process_is_in(machine, interpreter):
+    box = machine()
+    assert interpreter(box).eval("gpuslice.current()") is None
+    py = interpreter(box, "gpuslice", "run", "--memory=2G", "--name=mine", "--")
+    assert py.eval("gpuslice.current().resize(memory='3G').gpus[0].memory_limit") == 3 << 30
+    assert py.init().meminfo()[1] == 3 << 30
+    assert py.eval("failure(gpuslice.current().resize, memory='99G')")[0] == "NoCapacityError"
