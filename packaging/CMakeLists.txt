@@ -2,7 +2,8 @@
 add_subdirectory(${PROJECT_SOURCE_DIR}/man man)
 
 install(FILES ${PROJECT_SOURCE_DIR}/deploy/systemd/gpusliced.service
-  DESTINATION lib/systemd/system)
+  ${PROJECT_SOURCE_DIR}/deploy/systemd/gpuslice-metrics.service DESTINATION lib/systemd/system)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/deploy/monitoring DESTINATION share/gpuslice)
 install(FILES config.yaml DESTINATION share/gpuslice)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/docs/ DESTINATION share/doc/gpuslice OPTIONAL
   PATTERN *.py EXCLUDE)

@@ -56,8 +56,8 @@ def follow_debian_policy(root: Path) -> None:
     usr = root / "usr"
     (root / "etc/gpuslice").mkdir(parents=True)
     shutil.copy(usr / "share/gpuslice/config.yaml", root / "etc/gpuslice")
-    unit = usr / "lib/systemd/system/gpusliced.service"
-    unit.write_text(unit.read_text().replace("\nExecStart=", "\nExecStart=/usr/bin/"))
+    for unit in usr.glob("lib/systemd/system/*.service"):
+        unit.write_text(unit.read_text().replace("\nExecStart=", "\nExecStart=/usr/bin/"))
     (usr / "share/zsh/site-functions").rename(usr / "share/zsh/vendor-completions")
     (usr / "share/doc/gpuslice/LICENSE").rename(usr / "share/doc/gpuslice/copyright")
     run("gzip", "-9", "--no-name", *regular_files(usr / "share/man"))

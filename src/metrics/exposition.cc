@@ -38,8 +38,10 @@ Value ratio(const std::optional<Percent>& percent) {
 }
 
 constexpr Family<GpuStatus> kGpuFamilies[] = {
-    {"gpu_healthy", "1 if the GPU takes new slices, and 0 if it has a fault.",
+    {"gpu_healthy", "0 if the GPU has a fault, and otherwise 1.",
      [](auto& gpu) { return exactly(gpu.healthy); }},
+    {"gpu_drained", "1 if an administrator has taken the GPU out of service, and otherwise 0.",
+     [](auto& gpu) { return exactly(gpu.drained.has_value()); }},
     {"gpu_memory_total_bytes", "The GPU's memory.",
      [](auto& gpu) { return when(gpu.memory_total > 0, exactly(gpu.memory_total)); }},
     {"gpu_memory_usable_bytes", "Memory that can be divided into slices.",
@@ -81,6 +83,22 @@ constexpr Family<Share> kSliceFamilies[] = {
      [](auto& share) { return exactly(share.slice.started); }},
     {"slice_warnings", "How many warnings gpuslice ls has about the slice.",
      [](auto& share) { return exactly(share.slice.warnings.size()); }},
+};
+
+constexpr Family<UsageRow> kUserFamilies[] = {
+    {"user_jobs_total", "Jobs that have ended.", [](auto& user) { return exactly(user.jobs); }},
+    {"user_failed_jobs_total", "Jobs that are known to have ended with a status other than 0.",
+     [](auto& user) { return exactly(user.failed); }},
+    {"user_out_of_memory_jobs_total", "Jobs that failed after a refused allocation.",
+     [](auto& user) { return exactly(user.out_of_memory); }},
+    {"user_granted_gpu_seconds_total",
+     "Time, weighted by the part of a GPU's memory that was granted.",
+     [](auto& user) { return exactly(user.gpu_seconds); }},
+    {"user_used_gpu_seconds_total",
+     "Time, weighted by the part of a GPU's memory at each job's peak.",
+     [](auto& user) { return exactly(user.used_gpu_seconds); }},
+    {"user_busy_seconds_total", "Time for which kernels ran, in mode isolated.",
+     [](auto& user) { return user.busy_seconds; }},
 };
 
 constexpr Family<Status> kNodeFamilies[] = {
@@ -153,12 +171,17 @@ std::string expose(const Status& status) {
       shares.push_back({{slice, grant}, format_labels(labels)});
     }
   }
+  std::vector<Labelled<UsageRow>> users;
+  users.reserve(status.users.size());
+  for (const UsageRow& user : status.users)
+    users.push_back({user, format_labels({{"user", user.user.value_or("")}})});
   const std::vector<Labelled<Status>> node{
       {{.queued = status.queued, .queue = status.queue, .missing_gpus = status.missing_gpus}, ""}};
 
   std::string text;
   for (const auto& family : kGpuFamilies) text += samples(family, gpus);
   for (const auto& family : kSliceFamilies) text += samples(family, shares);
+  for (const auto& family : kUserFamilies) text += samples(family, users);
   for (const auto& family : kNodeFamilies) text += samples(family, node);
   return text;
 }
