@@ -202,6 +202,7 @@ void Agent::exit() {
   loop_.stop();
   log("exiting; {} slice(s) stay in force", slices_.size());
   if (!slices_.empty() || !admission_.empty()) return restore_files();
+  if (!drains_.empty()) log_failure(failure_of([this] { restore_files(); }));
   // While a system agent's socket stays, users wait for the next one and start none of their own.
   if (exit_ == Exit::kForGood && files_.has_its_directory()) {
     unlink(options_.state.socket().c_str());

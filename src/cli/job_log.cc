@@ -67,7 +67,7 @@ int print_log(const std::string& job, bool follows) {
   const auto is_same = [](const Fd& one, const Fd& other) {
     return one && other && identity_of(one) == identity_of(other);
   };
-  for (Fd shown;; poll(nullptr, 0, 100)) {
+  for (Fd shown;;) {
     const bool is_last = !follows || is_finished(log);
     // In this order, a new part that begins meanwhile makes them the same, and hides nothing.
     Fd newest(openat(log.get(), kNewestPart, O_RDONLY | O_CLOEXEC));
@@ -78,7 +78,8 @@ int print_log(const std::string& job, bool follows) {
         print_the_rest(shown = std::move(older));
       if (newest) print_the_rest(shown = std::move(newest));
     }
-    if (is_last) return 0;
+    // The job may have no more to say, and a reader such as `grep -m1` has gone.
+    if (pollfd output{STDOUT_FILENO}; is_last || poll(&output, 1, 100) > 0) return 0;
   }
 }
 

@@ -18,6 +18,7 @@ class Drains {
   // With no reason, it is put back in service. Throws, and changes nothing, unless that is stored.
   void set(const GpuUuid& gpu, const std::optional<std::string>& reason);
   bool has(const GpuUuid& gpu) const { return reasons_.contains(gpu); }
+  bool empty() const { return reasons_.empty(); }
   void describe(GpuState& gpu_state) const;
   void restore() { journal_.restore(); }
 
