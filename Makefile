@@ -10,7 +10,7 @@ export CCACHE_SLOPPINESS := locale
 
 .PHONY: test-gpu gpu-bundle test-gpu-bundle test-upgrade released-build
 .PHONY: check test-asan test-tsan coverage
-.PHONY: frameworks test-engines aarch64 test-aarch64
+.PHONY: frameworks test-engines test-sweeps aarch64 test-aarch64
 .PHONY: all build-tests demo test test-torchrun lint bench install package clean
 
 all:
@@ -51,6 +51,12 @@ test-engines: build-tests frameworks
 	@CONDA_OVERRIDE_CUDA=13.0 tools/install-deps engines
 	@cmake --build build --target engines
 	$(PYTHON) -m pytest tests/frameworks/engines.py
+
+# The sweep guide with real Optuna, Dask and Ray: too much for CI.
+test-sweeps: build-tests
+	$(PYTHON) -m venv build/deps/sweeps
+	build/deps/sweeps/bin/pip install --quiet --requirement deps/sweeps.requirements
+	$(PYTHON) -m pytest tests/guides/sweep_libraries.py
 
 # Jobs and clients of the released commit, under today's programs. `make test` runs these too.
 test-upgrade: build-tests released-build

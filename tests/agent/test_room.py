@@ -160,7 +160,7 @@ def test_ls_all_remembers_peaks_and_refusals_across_agents(machine):
     box.run("timeout", "--signal=INT", "1", "gpusliced")  # It replaces the one started on demand.
     (grant,) = slices(box, "--all")["trial"]["gpus"]
     assert (grant["memory_peak"], grant["refusals"]) == (GiB + CONTEXT, 2)
-    assert "1.29 GiB  2" in box.run("gpuslice", "ls", "--all").stdout
+    assert "1.3 GiB  2" in box.run("gpuslice", "ls", "--all").stdout
 
 
 def test_an_agent_in_a_container_counts_its_jobs_once(machine):

@@ -5,6 +5,7 @@ import re
 import subprocess
 
 import pytest
+from guides.page import Page, add_program
 from package.sandbox import Sandbox
 from support import NOBODY, ROOT, GiB, MiB, wait_until
 
@@ -174,3 +175,32 @@ def test_a_job_that_comes_during_a_restart_waits_for_the_system_agent(node):
     job = node.job("gpuslice", "run", "--memory=2G", "--", uid=NOBODY)
     node.path("/tmp/gate").write_text("")
     assert job.eval("os.environ['GPUSLICE_SLICE']").startswith("/run/gpuslice/")
+
+
+def test_the_metrics_service_serves_without_privilege(node):
+    node.run("ip", "link", "set", "lo", "up")
+    node.run("systemctl", "enable", "--now", "gpuslice-metrics")
+    scrape = r"exec <>/dev/tcp/127.0.0.1/9835 && printf 'GET /metrics HTTP/1.0\r\n\r\n' >&0 && cat"
+    wait_until(lambda: "gpuslice_gpu_healthy" in node.attempt("bash", "-c", scrape).stdout)
+    pid = node.run("systemctl", "show", "--value", "--property=MainPID", "gpuslice-metrics")
+    assert node.run("stat", "--format=%u", f"/proc/{pid}/") != "0"
+
+
+def test_the_serving_guides_unit_keeps_its_room_through_a_crash_and_a_restart(node):
+    (unit,) = Page("serving.md").blocks("ini")
+    node.path("/etc/systemd/system/chat.service").write_text(unit.replace("=models", "=nobody"))
+    add_program(node.path("/usr/bin"), "vllm", "exec sleep 600")
+
+    def server():
+        chat = node.slices().get("chat", {})
+        return chat.get("state") == "running" and chat["pids"]
+
+    node.run("systemctl", "start", "chat")
+    pids = wait_until(server)
+    node.popen("gpuslice", "run", "--wait", "--", "sleep", "600")
+    wait_until(lambda: "QUEUED" in node.run("gpuslice", "ls"))
+    for event in (["kill", "--signal=KILL"], ["restart"]):
+        node.run("systemctl", *event, "chat")
+        pids = wait_until(lambda before=pids: (now := server()) != before and now, "a new server")
+    assert node.run("gpuslice", "usage", "--by=name", "--csv").count('"chat",3,') == 1
+    assert node.path("/var/lib/gpuslice/history.db").exists()

@@ -135,6 +135,26 @@ def test_promtool_accepts_the_text(busy):
     assert (result.returncode, result.stdout + result.stderr) == (0, "")
 
 
+def test_the_alerts_pass_their_tests_and_name_only_metrics_that_there_are(busy):
+    require(PROMTOOL.exists(), "needs promtool; run tools/install-deps test")
+    cases = ROOT / "tests/tools/alerts_test.yaml"
+    busy.run(PROMTOOL, "test", "rules", cases, check=True)
+    rules = (ROOT / "deploy/monitoring/alerts.yaml").read_text()
+    assert set(re.findall(r"alert: (\w+)", rules)) == set(
+        re.findall(r"alertname: (\w+)", cases.read_text())
+    )
+    assert set(re.findall(r"gpuslice_(\w+)", rules)) <= {name for name, _, _ in parse(scrape(busy))}
+
+
+def test_a_users_counters_have_jobs_that_no_scrape_saw(machine):
+    box = machine()
+    for size in ("1G", "3G"):
+        box.run("gpuslice", "run", "--memory=2G", "gpuslice-load", "--kernels=50", "--memory", size)
+    totals = {name: value for name, tags, value in parse(scrape(box)) if set(tags) == {"user"}}
+    assert totals["user_jobs_total"] == 2
+    assert 0 < totals["user_used_gpu_seconds_total"] < totals["user_granted_gpu_seconds_total"]
+
+
 def test_the_manual_lists_exactly_the_metrics_that_there_are(busy):
     manual = (ROOT / "docs/reference/monitoring.md").read_text()
     listed = re.findall(r"^\| `gpuslice_(\w+)`", manual, re.M)
