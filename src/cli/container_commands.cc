@@ -3,6 +3,7 @@
 #include <memory>
 
 #include "base/files.h"
+#include "base/installation.h"
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/slice_options.h"
@@ -60,9 +61,8 @@ void add_hooks(Parser& program) {
   const auto device = std::make_shared<Demand>();
   Parser oci = program.subcommand(containers::kOciHookCommand, "");
   add_demand_options(oci, *device);
-  oci.divert_failures([](const Error& error) {
-    containers::tell_engine(fmt::format("gpuslice: {}\n", printable(error.what())));
-  });
+  oci.divert_failures(
+      [](const Error& error) { containers::tell_engine("gpuslice: " + printable(error.what())); });
   oci.action([device] {
     const containers::OciContainer container = containers::read_container(stdin);
     containers::give_slice(container, request_from(container, *device),
@@ -79,6 +79,11 @@ void add_hooks(Parser& program) {
 int set_up_containers() {
   for (const std::string& path : containers::set_up()) fmt::print("Wrote {}\n", path);
   fmt::print("Try: docker run --rm --gpus all --device gpuslice.io/memory=4g ubuntu nvidia-smi\n");
+  const std::string hook = installed_program("gpuslice");
+  if (const auto status = status_of(hook); status && status->st_uid != 0) {
+    remark(fmt::format(
+        "gpuslice: warning: engines will run {} as root, and its owner can change it", hook));
+  }
   const StateDirectory state = StateDirectory::for_system();
   if (!state.allows_agent_on_demand() && !status_of(state.socket())) {
     remark("gpuslice: containers need the system's agent; run 'systemctl enable --now gpusliced'");

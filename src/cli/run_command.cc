@@ -120,9 +120,9 @@ int run_in_slice(Run& run) {
   const containers::Launch launch(run.command, [&] { return typed_options(run); });
   if (const auto warning = launch.warning()) remark("gpuslice: warning: " + *warning);
 
-  launch.amend(run.request);
   run.request.command = summarize_command(run.command);
   run.request.demand.visible_gpus = visible_gpus();
+  launch.amend(run.request);
   if (run.report && run.request.wait) end_with_reader(run.report);
   const Slice slice = Client().acquire(
       run.request, [&](const Delay& delay) { run.tell_why_it_waits(delay.reason); });

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/text.h"
+#include "containers/gpus.h"
 #include "containers/names.h"
 #include "ledger/terms.h"
 
@@ -71,6 +72,22 @@ std::vector<Option> take_options(const Line& line, std::size_t& next, std::strin
   return options;
 }
 
+// What an option gives the container: --gpus 2, --gpus device=1, a CDI device or NVIDIA's variable.
+std::string gpus_in(const Option& option) {
+  const auto after = [&](const std::string& mark) {
+    const std::size_t at = option.value.find(mark);
+    return at != std::string::npos ? join(words(option.value.substr(at + mark.size()), ",\""), ",")
+                                   : "";
+  };
+  if (option.name == "--device") return after("nvidia.com/gpu=");
+  if (is_among(option.name, "-e --env")) return after(fmt::format("{}=", kNvidiasVariable));
+  if (option.name != "--gpus") return "";
+  std::string list = after("device=");
+  const int count = std::min(parse_integer<int>(option.value).value_or(0), kMaxGpusInSlice);
+  for (int index = 0; index < count; ++index) list += fmt::format("{},", index);
+  return list;
+}
+
 void read_run_options(const Line& line, EngineCommand& found) {
   std::size_t next = found.options;
   for (const auto& [name, value] : take_options(line, next, kRunFlags, kRunLetters)) {
@@ -78,6 +95,7 @@ void read_run_options(const Line& line, EngineCommand& found) {
         is_among(lower_case(value), "1 t true")) {
       found.kind = Kind::kDetachedRun;
     }
+    found.gpus += gpus_in({name, value}) + ",";
     if (name == "--name") found.name = value;
     if (name == "--device" && value.starts_with(kVendor)) found.has_device = true;
     if (is_among(name, "-v --volume --mount") &&
@@ -156,9 +174,10 @@ std::string mount_option(const Mount& mount) {
                      csv_field("dst=" + mount.container_path), mount.read_only ? ",readonly" : "");
 }
 
-std::string fstab_line(const Mount& mount) {
-  return fmt::format("{} {} none x-create=auto,bind,{},nosuid,nodev", fstab_field(mount.host_path),
-                     fstab_field(mount.container_path), mount.read_only ? "ro" : "rw");
+std::string fstab_line(const Mount& mount, char separator) {
+  return join({fstab_field(mount.host_path), fstab_field(mount.container_path), "none",
+               fmt::format("x-create=auto,bind,{},nosuid,nodev", mount.read_only ? "ro" : "rw")},
+              {&separator, 1});
 }
 
 }  // namespace gpuslice::containers

@@ -23,6 +23,7 @@ struct EngineCommand {
   std::string title;          // "docker run"
   std::size_t options = 0;    // the index of the first word after the verb
   std::string name;           // of the container, if it is given one
+  std::string gpus;           // that it is given, as a list for NVIDIA_VISIBLE_DEVICES
   bool has_device = false;    // of ours
   bool mounts_slice = false;  // by hand
 };
@@ -32,7 +33,7 @@ std::optional<EngineCommand> find_engine_command(const std::vector<std::string>&
 
 // The value of Docker's --mount.
 std::string mount_option(const Mount& mount);
-// As Enroot reads it.
-std::string fstab_line(const Mount& mount);
+// As Enroot reads it: with spaces in a file, and with colons as the value of its --mount.
+std::string fstab_line(const Mount& mount, char separator);
 
 }  // namespace gpuslice::containers

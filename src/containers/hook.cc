@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "client/client.h"
 #include "containers/engine_command.h"
+#include "containers/gpus.h"
 #include "containers/mounts.h"
 #include "containers/names.h"
 #include "entry/container.h"
@@ -13,34 +14,6 @@ namespace gpuslice::containers {
 namespace {
 
 constexpr const char* kContainerLabel = "container_id";
-
-// The engine has chosen the container's GPUs already, so the slice has to be on those. NVIDIA's CDI
-// specs list device files. With --gpus, Docker leaves that to a hook, which reads the variable.
-std::optional<std::vector<std::string>> gpus_given_to(const OciContainer& container,
-                                                      const Client& client) {
-  std::vector<std::string> named =
-      words(container.environment.get("NVIDIA_VISIBLE_DEVICES").value_or(""), ", ");
-  std::erase_if(named, [](const std::string& id) {
-    return !parse_integer<int>(id) && !id.starts_with("GPU-") && !id.starts_with("MIG-");
-  });
-  if (container.gpu_minors.empty() && named.empty()) return std::nullopt;
-  const auto is_given = [&](const GpuStatus& gpu) {
-    if (!container.gpu_minors.empty())
-      return std::ranges::count(container.gpu_minors, gpu.minor) != 0;
-    return std::ranges::any_of(named, [&](const std::string& id) {
-      return id == fmt::format("{}", gpu.index) || gpu.uuid.text.starts_with(id);
-    });
-  };
-  std::vector<std::string> uuids;
-  for (const GpuStatus& gpu : client.status().gpus) {
-    if (is_given(gpu)) uuids.push_back(gpu.uuid.text);
-  }
-  if (uuids.empty()) {
-    throw Error(Code::kNotFound, "the agent has none of the GPUs that the container was given",
-                "give it all of them, as with --gpus all");
-  }
-  return uuids;
-}
 
 // To Docker's restart policy, a container that `gpuslice stop` has ended looks like one that
 // crashed.
@@ -79,9 +52,13 @@ void give_slice(const OciContainer& container, Request request, const StateDirec
   request.command = summarize_command(container.command);
   request.labels = {{kContainerLabel, label}};
   request.container = {container.leader, container.user.uid, container.user.gid};
-  request.demand.visible_gpus = gpus_given_to(container, client);
+  // NVIDIA's CDI specs list device files. With --gpus, Docker leaves that to a hook of NVIDIA's,
+  // which reads the variable.
+  request.demand.visible_gpus = given_gpus(container.environment.get(kNvidiasVariable).value_or(""),
+                                           container.gpu_minors, client);
   request.demand.preferred_mode = kContainersMode;
   try {
+    // The spec has the library's too, but the container's own mounts can hide those: --tmpfs /run.
     mount_into(container, slice_mounts(client.acquire(request).directory));
   } catch (const Error& error) {
     if (error.code() != Code::kNoCapacity) throw;
@@ -90,23 +67,11 @@ void give_slice(const OciContainer& container, Request request, const StateDirec
   }
 }
 
-void tell_engine(const std::string& line) {
-  const auto is_pipe = [](const std::string& path) {
-    const auto status = status_of(path);
-    return status && S_ISFIFO(status->st_mode);
-  };
-  const std::string runtimes = fmt::format("/proc/{}/fd/2", getppid());
-  const bool is_heard = identity_of("/proc/self/fd/2") != identity_of("/dev/null");
-  const Fd other(!is_heard && is_pipe(runtimes)
-                     ? open(runtimes.c_str(), O_WRONLY | O_NONBLOCK | O_CLOEXEC)
-                     : -1);
-  std::ignore = write(other ? other.get() : STDERR_FILENO, line.data(), line.size());
-}
-
 std::string enroot_fstab() {
   std::string lines;
   if (const auto slice = slice_named_in(Environment::current())) {
-    for (const Mount& mount : inherited_slice_mounts(*slice)) lines += fstab_line(mount) + "\n";
+    for (const Mount& mount : inherited_slice_mounts(*slice))
+      lines += fstab_line(mount, ' ') + "\n";
   }
   return lines;
 }

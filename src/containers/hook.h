@@ -11,10 +11,6 @@ namespace gpuslice::containers {
 // the options that the user gave. See mount_into() for what becomes of this process.
 void give_slice(const OciContainer& container, Request request, const StateDirectory& state);
 
-// crun throws a hook's output away, and says only that the hook failed. This passes `line` to the
-// engine all the same.
-void tell_engine(const std::string& line);
-
 // For Enroot: the lines of an fstab that mount the slice which this process is in, if there is one.
 std::string enroot_fstab();
 

@@ -6,6 +6,7 @@
 #include "base/files.h"
 #include "base/spawn.h"
 #include "base/text.h"
+#include "containers/gpus.h"
 #include "containers/names.h"
 #include "entry/container.h"
 #include "entry/library.h"
@@ -94,6 +95,8 @@ bool gains_privileges(const std::string& program) {
 
 // The program at the head of the command that will take the rest of it out of the slice.
 std::optional<std::string> way_out(const Arguments& command) {
+  // What goes on to ask for a slice of its own gets one, or is told that slices do not nest.
+  if (std::ranges::count(command, "gpuslice", base_name) != 0) return std::nullopt;
   for (auto word = command.begin(); word != command.end();) {
     const std::string& program = *word++;
     const std::string name = base_name(program);
@@ -141,18 +144,18 @@ std::optional<std::string> Launch::warning() const {
 void Launch::amend(Request& request) const {
   if (!is_a_client()) return;
   request.container.emplace();
+  if (auto given = given_gpus(engine_->gpus, {}, Client()))
+    request.demand.visible_gpus = std::move(given);
   request.demand.preferred_mode = kContainersMode;
   if (request.name.empty()) request.name = engine_->name.substr(0, kMaxNameLength);
 }
 
 Arguments Launch::command_in(const Slice& slice) const {
   if (!engine_) return command_;
-  std::vector<Mount> mounts = library_mounts();
-  std::ranges::move(slice_mounts(slice.directory), std::back_inserter(mounts));
   Arguments options;
-  for (const Mount& mount : mounts) {
+  for (const Mount& mount : slice_mounts(slice.directory)) {
     options.emplace_back("--mount");
-    options.push_back(is_a_client() ? mount_option(mount) : fstab_line(mount));
+    options.push_back(is_a_client() ? mount_option(mount) : fstab_line(mount, ':'));
   }
   return with_options(command_, *engine_, options);
 }

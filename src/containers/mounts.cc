@@ -67,6 +67,7 @@ void mount_into(const OciContainer& container, std::vector<Mount> mounts) {
   straddle(container);
   for (const Mount& one : mounts) {
     const fs::path point = make_mount_point(one.container_path, fs::is_directory(one.host_path));
+    if (identity_of(point) == identity_of(one.host_path) && one.read_only) continue;
     if (mount(one.host_path.c_str(), point.c_str(), nullptr, MS_BIND, nullptr) != 0 ||
         (one.read_only && !make_read_only(point.c_str()))) {
       throw_errno("mount the container's", one.container_path);

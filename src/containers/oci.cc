@@ -132,6 +132,24 @@ OciContainer container_of(const Json& state) {
 
 }  // namespace
 
+// runc quotes what a hook has printed. crun throws that away, so there the line goes where crun's
+// own would: to its stderr and to its log, of which an engine shows one or the other.
+void tell_engine(const std::string& line) {
+  const auto append = [](const std::string& path, const std::string& text, int flags) {
+    const Fd file(
+        open(path.c_str(), O_WRONLY | O_APPEND | O_NONBLOCK | O_NOCTTY | O_CLOEXEC | flags));
+    std::ignore = write(file.get(), text.data(), text.size());
+  };
+  fmt::print(stderr, "{}\n", line);
+  const auto runtime = parent_of(Process::self());
+  if (!runtime || identity_of("/proc/self/fd/2") != identity_of("/dev/null")) return;
+  append(fmt::format("/proc/{}/fd/2", runtime->pid), line + "\n", 0);
+  const Words command = runtime->command();
+  if (const auto option = std::ranges::find(command, "--log"); command.end() - option >= 2) {
+    append(option[1], Json{{"level", "error"}, {"msg", line}}.dump() + "\n", O_NOFOLLOW);
+  }
+}
+
 OciContainer read_container(std::FILE* state) {
   try {
     return container_of(Json::parse(state));

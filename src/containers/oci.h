@@ -25,4 +25,7 @@ struct OciContainer {
 // From the state that the runtime writes to a hook's stdin, and the bundle that it names.
 OciContainer read_container(std::FILE* state);
 
+// Gets a line to the user whose container it is, for a hook that is about to fail.
+void tell_engine(const std::string& line);
+
 }  // namespace gpuslice::containers

@@ -108,7 +108,7 @@ std::vector<Mount> library_mounts() {
 std::vector<Mount> slice_mounts(const std::string& slice_directory) {
   const std::optional<ledger::Terms> terms = terms_in(slice_directory);
   if (!terms) throw_errno("open the ledger of the slice", slice_directory);
-  std::vector<Mount> mounts;
+  std::vector<Mount> mounts = library_mounts();
   const auto share = [&](const std::string& path) { mounts.push_back(writable(path, path)); };
   if (terms->mode == ledger::Mode::kOverlap) {
     share(terms->mps_pipe_directory.data());
@@ -122,9 +122,8 @@ std::vector<Mount> slice_mounts(const std::string& slice_directory) {
 }
 
 std::vector<Mount> inherited_slice_mounts(const std::string& slice_directory) {
-  std::vector<Mount> mounts = library_mounts();
-  mounts.push_back({installed_quota_library(), installed_quota_library()});
-  std::ranges::move(slice_mounts(slice_directory), std::back_inserter(mounts));
+  std::vector<Mount> mounts = slice_mounts(slice_directory);
+  mounts.insert(mounts.begin() + 1, {installed_quota_library(), installed_quota_library()});
   return mounts;
 }
 

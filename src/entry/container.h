@@ -54,12 +54,12 @@ Entry container_entry(const Sizes& sizes, const HostPaths& host);
 // gpuslice itself. It has only a mount by which is_mounted() can tell that it is running.
 Entry unsliced_container_entry(const HostPaths& host);
 
-// For an engine that runs on the host, and so can mount the installed files. A container needs both
-// the library's mounts and its slice's. They throw if a file is missing, or the slice has ended.
+// For an engine that runs on the host, and so can mount the installed files. They throw if a file
+// is missing, or the slice has ended.
 std::vector<Mount> library_mounts();
+// Those, and the slice's own. The preload list comes first and the ledger last.
 std::vector<Mount> slice_mounts(const std::string& slice_directory);
-// Both, and the library at its own path too, for a container that may inherit LD_PRELOAD. The
-// preload list comes first and the ledger last.
+// The same, with the library at its own path too, for a container that may inherit LD_PRELOAD.
 std::vector<Mount> inherited_slice_mounts(const std::string& slice_directory);
 
 // Stands where a slice is yet to be mounted. If none ever is, the library refuses to start CUDA.

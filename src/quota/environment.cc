@@ -12,7 +12,6 @@
 namespace gpuslice::quota {
 namespace {
 
-constexpr const char* kThreadPercentage = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
 // Removed: it is fixed when a client attaches, so it would keep the slice from growing.
 constexpr const char* kPinnedLimit = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT";
 constexpr std::array kNames{kVisibleDevices, kPipeDirectory, kThreadPercentage, kPinnedLimit};

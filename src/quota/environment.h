@@ -11,6 +11,7 @@ namespace gpuslice::quota {
 
 inline constexpr const char* kVisibleDevices = "CUDA_VISIBLE_DEVICES";
 inline constexpr const char* kPipeDirectory = "CUDA_MPS_PIPE_DIRECTORY";
+inline constexpr const char* kThreadPercentage = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
 
 // Nobody can make this pipe directory, so no daemon can capture a process that names it.
 inline constexpr const char* kNoDaemon = "/proc/gpuslice-no-mps";

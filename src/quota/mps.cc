@@ -1,5 +1,7 @@
 #include "quota/mps.h"
 
+#include "quota/environment.h"
+#include "quota/hami.h"
 #include "quota/log.h"
 #include "quota/real.h"
 #include "quota/socket.h"
@@ -26,8 +28,8 @@ bool daemon_is_listening(const ledger::Terms& terms) {
          (error == ECONNREFUSED && find_daemon(terms.mps_pipe_directory.data()));
 }
 
-// No GPU with thread percentages has more than 128 cores in an SM. For a MIG instance NVML may count
-// its parent's.
+// No GPU with thread percentages has more than 128 cores in an SM. For a MIG instance NVML may
+// count its parent's.
 bool sees_only_some_sms(CUdevice device, const char* uuid) {
   if (ledger::is_instance(uuid)) return false;
   const std::optional<int> sms = attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
@@ -95,6 +97,11 @@ void warn_of_extra_process(const ledger::Terms& terms, std::uint32_t compute, st
     return;
   const std::size_t count = source.view().count_users_of(gpu);
   if (count <= terms.processes) return;
+  // Slurm's tasks declare nothing, and are each given their part of the share.
+  const char* own = std::getenv(kThreadPercentage);
+  const std::uint64_t part = own != nullptr ? hami::parse_percent(own).value_or(0) : 0;
+  if (part != 0 && part != terms.launch_percentage * std::uint64_t{100} && part * count <= compute)
+    return;
   log(Level::kWarning,
       "slice \"%s\" has %zu processes on one GPU but declared %u, so it can use more SMs than its "
       "compute share; run it with --processes %zu, or --mode isolated",

@@ -19,7 +19,7 @@ mount -t tmpfs tmpfs /sys/fs/cgroup
 mount -t cgroup2 cgroup2 /sys/fs/cgroup
 
 mkdir /usr/local/bin
-ln -s /run/deps/containers/usr/bin/{conmon,podman} /run/deps/kubernetes-runtime/usr/sbin/runc \
+ln -s /run/deps/containers/usr/bin/{conmon,crun,podman} /run/deps/kubernetes-runtime/usr/sbin/runc \
   /run/deps/docker/usr/{bin,sbin}/* /run/deps/container-tools/bin/{apptainer,docker-compose} \
   /usr/local/bin
 install -m 4755 /run/deps/containers/usr/bin/new[ug]idmap /usr/local/bin

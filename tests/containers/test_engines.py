@@ -159,6 +159,18 @@ def test_a_container_that_cannot_have_its_slice_does_not_start(engine, options, 
     assert cause in result.stderr.partition("gpuslice: ")[2], result
 
 
+@on("docker", "podman")
+def test_a_containers_own_mounts_do_not_hide_the_library(engine):
+    assert_capped(engine.run("--tmpfs /run --device gpuslice.io/memory=1g", *TOO_MUCH), "1 GiB")
+
+
+@on("podman")
+def test_under_crun_too_a_container_is_capped_or_told_why_it_cannot_start(engine):
+    crun = "--runtime=/usr/local/bin/crun --cgroups=disabled --device gpuslice.io/memory="
+    assert_capped(engine.run(f"{crun}1g", *TOO_MUCH), "1 GiB")
+    assert "gpuslice: 20 GiB is larger than" in engine.run(f"{crun}20g", "true").stderr
+
+
 @on("rootless")
 def test_a_rootless_container_counts_against_its_users_limits(engine):
     result = engine.run("--device gpuslice.io/memory=8g", "true")

@@ -1,11 +1,12 @@
 """A job cannot leave its slice without a word, and `run` knows the lines that would."""
 
+import re
 import shutil
 import subprocess
 
 import pytest
 from support import BIN, LIB, GiB, Machine, public_build, require_root, wait_until
-from support.agent import hold, refusal, run
+from support.agent import hold, refusal, run, slices
 
 SIZE = "--memory 1G --mode isolated"
 LOAD = ("gpuslice-load", "--kernels=1")
@@ -17,7 +18,7 @@ SERVICE = 4242
 
 @pytest.fixture(scope="module")
 def box():
-    with Machine() as made:
+    with Machine(gpus="2x16GiB") as made:
         yield made
 
 
@@ -111,6 +112,7 @@ def test_a_new_slice_is_not_advised_where_it_would_fail_alike(box):
         ("su someone", None),
         ("env -u A B=1 true -i", None),
         ("sudo docker run image", None),
+        ("sudo gpuslice run true", None),
     ],
 )
 def test_a_command_that_drops_the_slice_is_warned_of_at_its_launch(box, stand_ins, line, culprit):
@@ -180,3 +182,26 @@ def test_a_container_that_the_slice_could_not_hold_is_refused(box, stand_ins, li
 def test_an_engines_other_commands_are_left_as_they_are(box, stand_ins, line):
     result = run(box, SIZE, *line.split(), env=stand_ins, check=True)
     assert result.stdout.split() == line.split()[1:]
+
+
+@pytest.mark.parametrize(
+    "option", ["--gpus device=1", '--gpus="device=1,7"', "--device nvidia.com/gpu=1", "-eNVIDIA_VISIBLE_DEVICES=1"]
+)
+def test_runs_slice_is_on_a_gpu_that_the_container_is_given(box, stand_ins, option):
+    said = run(box, SIZE, "docker", "run", *option.split(), "image", env=stand_ins, check=True).stdout
+    assert [uuid in said for uuid in box.uuids()] == [False, True]
+
+
+def test_a_containers_process_that_ignores_the_preload_list_is_told_of(machine, tmp_path):
+    """As under musl. It is no descendant of the job, and only its mount says whose it is."""
+    require_root()
+    box = machine()
+    (tmp_path / "docker").write_text('#!/bin/sh\necho "$@"; exec sleep 1000')
+    (tmp_path / "docker").chmod(0o755)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    client = box.popen("gpuslice", "run", *SIZE.split(), tmp_path / "docker", "run", "--name=a", "image", **pipes)
+    directory = re.search("src=([^,]*),dst=/run/gpuslice-slice,", client.stdout.readline())[1]
+    mount = f'mount -t tmpfs none /run; mount --mkdir --bind {directory} /run/gpuslice-slice; exec "$@"'
+    job = box.job("unshare", "--mount", "sh", "-ec", mount, "sh").init()
+    assert f"process {job.pid} has escaped from the slice 'a'" in client.stderr.readline()
+    assert job.pid in slices(box)["a"]["pids"]

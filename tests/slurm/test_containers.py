@@ -36,6 +36,8 @@ def test_the_plugin_does_all_that_the_three_hooks_do(cluster):
     assert job.exit() == 0
     tasks = node.srun("--gres=mps:40", "--ntasks=4", "--gpu-bind=single:4", "printenv", PERCENTAGE)
     assert tasks.stdout.split() == ["10"] * 4
+    pair = node.srun("--gres=mps:40", "--ntasks=2", "gpuslice-load", "--duration=500ms")
+    assert "declared" not in pair.stderr
     script = node.sbatch(f"printenv {PERCENTAGE}; srun printenv GPUSLICE_SLICE", "--gres=mps:30")
     assert "LD_PRELOAD" not in node.environment()
     node.wait_for_end()

@@ -32,6 +32,8 @@ TEST(Formats, Version1IsReadWhole) {
   expect_read_whole<HistoryRecord>("history-1.jsonl");
   expect_read_whole<QueueRecord>("queue-1.jsonl");
   expect_read_whole<SliceRecord>("stopping-slice-record-1.json");
+  expect_read_whole<Call>("container-call-1.jsonl");
+  expect_read_whole<SliceRecord>("container-slice-record-1.json");
 }
 
 TEST(Formats, TheRecordsOfARealJobAreReadWhole) {
