@@ -11,6 +11,7 @@ export CCACHE_SLOPPINESS := locale
 .PHONY: test-gpu gpu-bundle test-gpu-bundle test-upgrade released-build
 .PHONY: check test-asan test-tsan coverage
 .PHONY: frameworks test-engines test-sweeps aarch64 test-aarch64
+.PHONY: test-slurm-24.11 test-image
 .PHONY: all build-tests demo test test-torchrun lint bench install package clean
 
 all:
@@ -57,6 +58,16 @@ test-sweeps: build-tests
 	$(PYTHON) -m venv build/deps/sweeps
 	build/deps/sweeps/bin/pip install --quiet --requirement deps/sweeps.requirements
 	$(PYTHON) -m pytest tests/guides/sweep_libraries.py
+
+# The Slurm tests on Debian 13's Slurm. `make test` runs them on Debian 12's, which is 22.05.
+test-slurm-24.11: build-tests
+	@tools/unpack-suites deps/slurm-24.11.suites
+	TEST_SLURM_RELEASE=24.11 $(PYTHON) -m pytest -n 3 tests/slurm
+
+# Every step of deploy/Dockerfile, with buildah and no registry. It needs root: too much for CI.
+test-image: all
+	@tools/install-deps image
+	tests/containers/build-image
 
 # Jobs and clients of the released commit, under today's programs. `make test` runs these too.
 test-upgrade: build-tests released-build

@@ -115,6 +115,19 @@ def test_a_variable_or_an_annotation_gives_any_option_of_run(station, engine):
     assert_capped(engine.run([*CUSTOM.split(), *variable, *annotation], *TOO_MUCH), "1 GiB")
 
 
+@on("podman")
+def test_a_container_can_keep_its_room_over_a_restart_and_be_suspended(station, engine):
+    options = ["--detach", "--name=big", *CUSTOM.split(), "--env"]
+    options.append("GPUSLICE_OPTIONS=--memory 12G --gpu 0 --keep 1h --suspendable")
+    engine.run(options, "gpuslice-load", "--duration=100s", "--pause=10ms", check=True)
+    engine("restart", "-t0", "big")
+    wait_until(lambda: slices(station)["big"]["gpus"][0]["memory_used"], "the job's context")
+    station.run("gpuslice", "suspend", "big", check=True)
+    assert {name: one["state"] for name, one in slices(station).items()} == {"big": "suspended"}
+    station.run("gpuslice", "resume", "big", check=True)
+    station.run("gpuslice", "stop", "big", check=True)
+
+
 @on("docker")
 def test_a_container_can_be_a_client_of_its_users_mps_server(station, engine):
     options = "--detach --name mps --ipc host --user 1234:1234 --device gpuslice.io/share=1of4"
