@@ -16,6 +16,17 @@ using Ticket = std::uint64_t;  // a request's number, rising in order of arrival
 
 // A slice's presence on one GPU.
 struct Tenant {
+  // The id of one that stands for a request whose room is being got ready.
+  static constexpr SliceId kNoSliceYet = INT64_MAX;
+
+  struct Suspending {
+    bool is_under_way = false;
+    bool is_possible = false;
+    // These two are only for a job that wakes on demand.
+    std::optional<Milliseconds> idle;  // once that is long enough for it to give up its room
+    bool has_had_its_turn = false;
+  };
+
   SliceId id = 0;
   uid_t uid = 0;
   Mode mode = Mode::kIsolated;
@@ -25,6 +36,11 @@ struct Tenant {
   bool whole = false;
   Bytes overdraft = 0;  // the part of `memory` that is beyond its limit
   bool capped = true;
+  Priority priority = Priority::kNormal;
+  Suspending suspending;
+  SliceId returned = 0;  // the id that it would have had, were its last resumption a grant
+
+  SliceId arrival() const { return std::max(id, returned); }
 };
 
 // The MPS daemon that covers a GPU, or is starting to.
@@ -42,6 +58,7 @@ struct Reservation {
   SliceId since = 0;  // The holder waits for slices up to this one. Later ones must fit beside it.
   Bytes spare_memory = 0;  // what others may still take
   Compute spare_compute = 0;
+  Priority priority = Priority::kNormal;  // It does not keep out a higher one.
 
   void draw_down(const Tenant& newcomer) {
     spare_memory -= newcomer.memory;
@@ -109,6 +126,9 @@ struct Policy {
   // been made there since does not turn it out.
   std::vector<GpuUuid> admitted_to;
   bool may_use_drained = false;  // for a job that began there, and may finish there
+  // For a suspended job, what it needs on each of its GPUs. Of a whole GPU, that is the least.
+  std::vector<Grant> returning;
+  bool is_owed_a_turn = false;  // It wakes on demand, and has waited long enough.
 };
 
 }  // namespace gpuslice

@@ -41,7 +41,7 @@ Growth grow_on(const Slice& slice, const Change& change, const GpuState& gpu_sta
   const Compute free_compute = kWholeGpu - gpu_state.sum(&Tenant::compute);
   // Room is being kept here for a queued request. This job was admitted only because it fits beside
   // that request, so it may not grow into the kept room.
-  if (const auto& kept = gpu_state.reservation; kept && slice.id > kept->since) {
+  if (const auto& kept = gpu_state.reservation; kept && own.arrival() > kept->since) {
     require(std::min(free, kept->spare_memory), std::min(free_compute, kept->spare_compute),
             fmt::format(", where room is kept for '{}' in the queue", kept->name));
   }

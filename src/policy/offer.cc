@@ -8,8 +8,6 @@ namespace {
 
 // Set aside for a server that has never been measured, where guessing low would rob a running job.
 constexpr Bytes kGuessedMpsMemory = 512 * kMiB;
-// NVML's total in use is a little more than its processes add up to, for good.
-constexpr Bytes kNvmlNoise = 8 * kMiB;
 
 Bytes usable_in(Mode mode, bool whole, const GpuState& gpu_state, const Policy& policy) {
   if (mode == Mode::kOverlap) {
@@ -122,6 +120,11 @@ Grant size_on(const Demand& demand, Mode mode, const GpuState& gpu_state, const 
   if (const auto own = demand.sizes.find(gpu_state.gpu.text); own != demand.sizes.end()) {
     return {gpu_state.gpu, own->second.memory, own->second.compute};
   }
+  if (const auto own = std::ranges::find(policy.returning, gpu_state.gpu, &Grant::gpu);
+      own != policy.returning.end()) {
+    const Bytes whole = demand.is_whole_gpu() ? usable_in(mode, true, gpu_state, policy) : 0;
+    return {own->gpu, std::max(own->memory, whole / kMiB * kMiB), own->compute};
+  }
   if (demand.memory) return {gpu_state.gpu, *demand.memory, demand.compute.value_or(0)};
   const Fraction share = demand.share.value_or(Fraction{});
   const Bytes usable = usable_in(mode, demand.is_whole_gpu(), gpu_state, policy);
@@ -172,7 +175,7 @@ std::variant<Offer, Obstacle> make_offer(const Demand& demand, Mode mode, const 
     return time_obstacle(mode, gpu_state);
   }
   if (const auto& kept = gpu_state.reservation;
-      kept && kept->holder != policy.ticket &&
+      kept && kept->holder != policy.ticket && demand.priority <= kept->priority &&
       std::ranges::count(policy.admitted_to, gpu_state.gpu) == 0 &&
       (grant.memory > kept->spare_memory || grant.compute > kept->spare_compute)) {
     return Obstacle{.text =

@@ -9,6 +9,9 @@
 
 namespace gpuslice {
 
+// NVML's total in use is a little more than its processes add up to, for good.
+inline constexpr Bytes kNvmlNoise = 8 * kMiB;
+
 struct Offer {
   Grant grant;
   Bytes left_over = 0;

@@ -6,9 +6,10 @@ void Queue::add(Ticket ticket, uid_t uid, const Demand& demand) {
   User& user = users_[uid];
   if (user.kinds.empty()) turns_.push_back(uid);
   const Kind kind = user.kinds.try_emplace(demand).first;
-  if (!kind->second.empty()) user.heads.erase(*kind->second.begin());
+  std::set<Ticket>& heads = user.heads[demand.priority];
+  if (!kind->second.empty()) heads.erase(*kind->second.begin());
   kind->second.insert(ticket);
-  user.heads.insert(*kind->second.begin());
+  heads.insert(*kind->second.begin());
   entries_[ticket] = {uid, kind};
 }
 
@@ -18,12 +19,13 @@ void Queue::remove(Ticket ticket, bool served) {
   const auto [uid, kind] = node.mapped();
   User& user = users_.at(uid);
 
-  user.heads.erase(ticket);
+  std::set<Ticket>& heads = user.heads[kind->first.priority];
+  heads.erase(ticket);
   kind->second.erase(ticket);
   if (kind->second.empty()) {
     user.kinds.erase(kind);
   } else {
-    user.heads.insert(*kind->second.begin());
+    heads.insert(*kind->second.begin());
   }
   if (user.kinds.empty()) {
     users_.erase(uid);
@@ -50,11 +52,12 @@ std::optional<Ticket> Queue::oldest_like(uid_t uid, const Demand& demand) const 
   return *kind->second.begin();
 }
 
-void Queue::pass(const std::function<Verdict(Ticket)>& try_one) {
+void Queue::pass(Priority priority, const std::function<Verdict(Ticket)>& try_one) {
   std::map<uid_t, std::set<Ticket>> untried;
-  for (const auto& [uid, user] : users_) {
-    const auto count = static_cast<std::ptrdiff_t>(std::min(kLookAhead, user.heads.size()));
-    untried[uid].insert(user.heads.begin(), std::next(user.heads.begin(), count));
+  for (auto& [uid, user] : users_) {
+    const std::set<Ticket>& heads = user.heads[priority];
+    const auto count = static_cast<std::ptrdiff_t>(std::min(kLookAhead, heads.size()));
+    untried[uid].insert(heads.begin(), std::next(heads.begin(), count));
   }
   // The turn is looked up afresh each time, since serving a request moves its user back.
   for (;;) {

@@ -1,5 +1,6 @@
-// The order in which queued requests are tried. Users take turns: one who is served goes to the
-// back. Each user's requests are tried oldest first, and any that fits may start.
+// The order in which queued requests are tried, within a priority. Users take turns: one who is
+// served goes to the back. Each user's requests are tried oldest first, and any that fits may
+// start.
 #pragma once
 
 #include <cstdint>
@@ -31,14 +32,15 @@ class Queue {
   std::size_t size() const { return entries_.size(); }
   std::optional<Ticket> oldest_like(uid_t uid, const Demand& demand) const;
 
-  // Offers requests to `try_one` in fair order. It may remove the one that it is given.
-  void pass(const std::function<Verdict(Ticket)>& try_one);
+  // Offers the requests of that priority to `try_one` in fair order. It may remove the one that it
+  // is given.
+  void pass(Priority priority, const std::function<Verdict(Ticket)>& try_one);
 
  private:
   using Kind = std::map<Demand, std::set<Ticket>>::iterator;
   struct User {
     std::map<Demand, std::set<Ticket>> kinds;
-    std::set<Ticket> heads;  // the oldest of each kind
+    std::map<Priority, std::set<Ticket>> heads;  // the oldest of each kind
   };
   struct Entry {
     uid_t uid;

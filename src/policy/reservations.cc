@@ -32,6 +32,7 @@ bool could_use(const Waiter& waiter, const GpuState& gpu_state,
 
 Reservation reservation_for(const Waiter& holder, SliceId kept_since, const GpuState& gpu_state) {
   Reservation kept{holder.policy.ticket, holder.name, kept_since};
+  kept.priority = holder.demand.priority;
   // Where the trouble is who is there and not how much they hold, nothing is to spare.
   const auto offer = make_offer(holder.demand, mode_of(holder), gpu_state, holder.policy);
   if (const auto* obstacle = std::get_if<Obstacle>(&offer);
@@ -50,7 +51,7 @@ Reservation reservation_for(const Waiter& holder, SliceId kept_since, const GpuS
   kept.spare_memory = usable_memory(gpu_state) - wanted.memory;
   kept.spare_compute = kWholeGpu - wanted.compute;
   for (const Tenant& tenant : gpu_state.tenants) {
-    if (tenant.id > kept_since) kept.draw_down(tenant);
+    if (tenant.arrival() > kept_since) kept.draw_down(tenant);
   }
   return kept;
 }
@@ -86,38 +87,48 @@ void Reservations::reserve(std::span<GpuState> gpu_states) const {
 
 bool Reservations::assign(std::vector<Waiter> waiters, std::span<const GpuState> gpu_states) {
   const auto precedence = [&](const Waiter& waiter) {
-    return std::pair(last_turn_[waiter.policy.uid], waiter.policy.ticket);
+    return std::tuple(-static_cast<int>(waiter.demand.priority), last_turn_[waiter.policy.uid],
+                      waiter.policy.ticket);
   };
   std::sort(waiters.begin(), waiters.end(),
             [&](const Waiter& a, const Waiter& b) { return precedence(a) < precedence(b); });
   bool let_go = false;
   for (const GpuState& gpu_state : gpu_states) {
+    const auto next = std::find_if(waiters.begin(), waiters.end(), [&](const Waiter& waiter) {
+      return could_use(waiter, gpu_state, gpu_states);
+    });
+    std::optional<SliceId> inherited;
     if (const auto hold = holds_.find(gpu_state.gpu); hold != holds_.end()) {
       const auto still_holds = [&](const Waiter& waiter) {
         return waiter.policy.ticket == hold->second.holder.policy.ticket &&
                could_use(waiter, gpu_state, gpu_states);
       };
-      if (std::any_of(waiters.begin(), waiters.end(), still_holds)) continue;
+      if (std::any_of(waiters.begin(), waiters.end(), still_holds)) {
+        if (next->demand.priority <= hold->second.holder.demand.priority) continue;
+        inherited = hold->second.kept_since;
+      }
       let_go = let_go || hold->second.kept_since;
       holds_.erase(hold);
     }
-    const auto next = std::find_if(waiters.begin(), waiters.end(), [&](const Waiter& waiter) {
-      return could_use(waiter, gpu_state, gpu_states);
-    });
     if (next == waiters.end()) continue;
     last_turn_[next->policy.uid] = ++turns_;
-    holds_[gpu_state.gpu] = {*next, turns_};
+    holds_[gpu_state.gpu] = {*next, turns_, inherited};
   }
   return break_deadlocks(gpu_states) || let_go;
 }
 
 // Two requests that each need several GPUs could hold one each, and wait for each other for ever.
-// So among such requests, one whose turn came earlier takes over each GPU that it could use.
+// So among such requests, one that comes first takes over each GPU that it could use.
 bool Reservations::break_deadlocks(std::span<const GpuState> gpu_states) {
+  const auto comes_before = [](const Hold& one, const Hold& other) {
+    const Priority priority = one.holder.demand.priority;
+    return priority != other.holder.demand.priority ? priority > other.holder.demand.priority
+                                                    : one.turn < other.turn;
+  };
   bool has_changed = false;
   for (auto& [gpu, hold] : holds_) {
     for (const auto& [other_gpu, other] : holds_) {
-      if (other.turn >= hold.turn || hold.holder.demand.count() == 1 ||
+      if (!comes_before(other, hold) || hold.holder.demand.count() == 1 ||
           other.holder.demand.count() == 1 ||
           !could_use(other.holder, state_of(gpu, gpu_states), gpu_states)) {
         continue;

@@ -34,9 +34,9 @@ class Reservations {
   // Before a pass: marks on each GPU what must be left for its holder.
   void reserve(std::span<GpuState> gpu_states) const;
 
-  // After a pass, given those that still wait. A reservation that has fallen vacant goes to the
-  // user who has gone longest without one. Returns whether room that was being kept has been let
-  // go.
+  // After a pass, given those that still wait. A higher priority takes a reservation over. Among
+  // equals, one that has fallen vacant goes to the user who has gone longest without one. Returns
+  // whether room that was being kept has been let go.
   bool assign(std::vector<Waiter> waiters, std::span<const GpuState> gpu_states);
 
   std::vector<KeptRoom> kept() const;

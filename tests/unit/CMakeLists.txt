@@ -11,7 +11,7 @@ target_compile_definitions(shared_formats_test PRIVATE
 add_unit_test(text_test SOURCES utf8_test.cc LIBRARIES gpuslice_ui)
 
 add_unit_test(policy_test
-  SOURCES capacity_test.cc growth_test.cc residue_test.cc sharing_test.cc
+  SOURCES capacity_test.cc eviction_test.cc growth_test.cc residue_test.cc sharing_test.cc
   LIBRARIES gpuslice_policy)
 
 add_subdirectory(agent)

@@ -32,7 +32,7 @@ class QueueTest : public testing::Test {
     do {
       for (GpuState& gpu_state : gpu_states_) gpu_state.reservation.reset();
       reservations_.reserve(gpu_states_);
-      queue_.pass([&](Ticket ticket) {
+      queue_.pass(Priority::kNormal, [&](Ticket ticket) {
         ++tries_;
         const Waiter& request = requests_[ticket];
         const Placement placement = place(request.demand, gpu_states_, request.policy);
