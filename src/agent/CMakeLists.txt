@@ -13,6 +13,7 @@ add_library(gpuslice_agent STATIC
   accounts/database.cc
   admit/admission.cc
   admit/admission_pass.cc
+  admit/admission_returns.cc
   admit/places.cc
   enforce/quota.cc
   enforce/mps/drain.cc
@@ -26,8 +27,10 @@ add_library(gpuslice_agent STATIC
   lifecycle/running_slices.cc
   lifecycle/stop.cc
   lifecycle/stopper.cc
+  lifecycle/suspender.cc
   lifecycle/vacancies.cc
   observe/drains.cc
+  observe/host_memory.cc
   observe/monitored_gpu.cc
   observe/probe.cc
   observe/survey.cc

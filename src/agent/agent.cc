@@ -100,6 +100,7 @@ void Agent::end_round(Round round, const Failure& survey_failure) {
 }
 
 void Agent::act() {
+  suspender_.take_answers();
   if (!exit_ && !admission_.empty()) files_.restore();
   std::vector<GpuState> gpu_states = survey_.gpu_states();
   if (!config_.is_applied()) {
@@ -109,6 +110,7 @@ void Agent::act() {
     if (enforcers_.has_applied(gpu_states)) config_.mark_applied();
   }
   if (!exit_) admission_.pass(gpu_states);
+  suspender_.bring_back(gpu_states, /*is_room_wanted=*/!admission_.empty());
   if (!admission_.is_resuming()) {
     resizer_.pass(gpu_states);
     for (const Callback& callback : std::exchange(after_resuming_, {})) callback();
@@ -132,7 +134,7 @@ void Agent::on_freed(RunningSlice& running) {
   for (std::size_t i = 0; i < running.occupancy.size(); ++i) {
     const GpuUuid& gpu = running.slice().grants[i].gpu;
     if (running.occupancy[i].peak > 0 || !running.usage().intact) survey_.expect_release(gpu);
-    admission_.note_departure(gpu);
+    if (running.holds_room()) admission_.note_departure(gpu);
   }
   stopper_.stop_what_it_left(running);
   SliceStatus status = report_slice(running, gpus_, names_);
@@ -144,9 +146,16 @@ void Agent::on_freed(RunningSlice& running) {
   log("{}: freed", running.slice().name);
 }
 
+void Agent::on_suspended(const RunningSlice& running) {
+  for (const Grant& grant : running.slice().grants) {
+    survey_.expect_release(grant.gpu);
+    admission_.note_departure(grant.gpu);
+  }
+}
+
 void Agent::on_fault(const GpuUuid& gpu, const std::string& description) {
   for (RunningSlice& running : slices_) {
-    if (running.position_of(gpu)) running.note_incident(description);
+    if (running.position_of(gpu) && running.holds_room()) running.note_incident(description);
   }
 }
 

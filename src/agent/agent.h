@@ -52,6 +52,7 @@ class Agent {
   void end_round(Round round, const Failure& survey_failure);
   void act();
   void on_freed(RunningSlice& running);
+  void on_suspended(const RunningSlice& running);
   void on_fault(const GpuUuid& gpu, const std::string& description);
 
   void keep_files();
@@ -112,7 +113,9 @@ class Agent {
   Survey survey_{loop_, awaited_, gpus_, slices_, enforcers_, drains_, names_, wake_};
   History history_{options_.state.history()};
   Accounts accounts_{node_, config_, names_, history_};
-  Admission admission_{node_, enforcers_, config_, limits_, names_};
+  Suspender suspender_{loop_, slices_, options_.measure_host,
+                       std::bind_front(&Agent::on_suspended, this), wake_};
+  Admission admission_{node_, enforcers_, config_, limits_, names_, suspender_};
   Stopper stopper_{loop_, slices_, enforcers_, config_, wake_};
   Resizer resizer_{loop_, slices_, limits_, wake_};
   Server server_;

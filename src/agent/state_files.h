@@ -6,6 +6,7 @@
 
 #include <map>
 
+#include "agent/observe/host_memory.h"
 #include "agent/serve/listener.h"
 #include "protocol/state_directory.h"
 
@@ -17,6 +18,7 @@ struct AgentOptions {
   bool on_demand = false;      // It exits when idle, and makes way for any other.
   bool for_all_users = false;  // a system agent
   std::size_t descriptors = 0;
+  MeasureHost measure_host = [](const auto& processes) { return host_room_for(processes); };
   std::string lasting_directory = state.path();
   bool keeps_accounts = true;  // The rig's histories would spend their time waiting for the disk.
 };

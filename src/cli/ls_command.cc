@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "cli/commands.h"
 #include "cli/slice_options.h"
+#include "cli/suspension_note.h"
 #include "client/client.h"
 #include "protocol/json.h"
 #include "ui/table.h"
@@ -101,6 +102,7 @@ std::vector<std::string> notes_on(const SliceStatus& slice) {
   std::vector<std::string> notes;
   notes.reserve(slice.warnings.size());
   for (const std::string& warning : slice.warnings) notes.push_back("warning: " + warning);
+  if (std::string note = suspension_note(slice); !note.empty()) notes.push_back(std::move(note));
   if (slice.seconds_left) {
     const std::string left =
         format_duration(Milliseconds(static_cast<std::int64_t>(*slice.seconds_left * 1e3)));

@@ -1,11 +1,15 @@
 #include "ledger/agent_side.h"
 
+#include <linux/futex.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <bitset>
 #include <cerrno>
+#include <climits>
 
 #include "ledger/layout.h"
 #include "ledger/locks.h"
@@ -58,6 +62,10 @@ bool read_slot(int fd, std::size_t index, ProcessUsage& process) {
   if (!is_tenanted(slot.tenancy)) return true;  // It has the locks, and is still moving in.
   process.nvml_pid = slot.nvml_pid;
   process.context_mask = slot.context_mask;
+  process.answer = slot.presence.answer;
+  process.hindrance = slot.presence.hindrance;
+  process.idle_ms = slot.presence.idle_ms;
+  process.is_calling = slot.presence.is_calling != 0;
   for (std::size_t gpu = 0; gpu < kMaxGpus; ++gpu) {
     const std::uint64_t bytes =
         (slot.held[gpu] & ~kUndecided) + (std::uint64_t{slot.expected_mib[gpu]} << 20);
@@ -95,11 +103,23 @@ int update(int fd, const Terms& terms) {
   return write_at(fd, offsetof(Head, generation), generation);
 }
 
+int give(int fd, Order order) {
+  if (const int error = write_at(fd, offsetof(Head, order), order.word)) return error;
+  // Only the kernel looks through this mapping. If there is none, the processes find the order at
+  // their next tick.
+  void* head = mmap(nullptr, sizeof(Head), PROT_READ, MAP_SHARED, fd, 0);
+  if (head == MAP_FAILED) return 0;
+  syscall(SYS_futex, static_cast<char*>(head) + offsetof(Head, order), FUTEX_WAKE, INT_MAX);
+  munmap(head, sizeof(Head));
+  return 0;
+}
+
 Usage read(int fd, std::span<ProcessUsage, kMaxProcesses> processes) {
   Usage usage{};
   Head head;
   usage.intact = has_whole_size(fd) && read_at(fd, 0, head) && terms_of(head) != nullptr;
   if (usage.intact) {
+    usage.order = {head.order};
     usage.mps_failures = head.mps_failures;
     usage.last_mps_failure = head.last_mps_failure;
     std::ranges::transform(head.gpus, usage.gpus.begin(), [](const GpuRecord& gpu) {

@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <span>
 
+#include "ledger/suspension.h"
 #include "ledger/terms.h"
 
 namespace gpuslice::ledger {
@@ -20,6 +21,11 @@ struct ProcessUsage {
   std::uint32_t nvml_pid;      // the process's own claim of what NVML calls it; 0 if it cannot tell
   std::uint32_t context_mask;  // bit i: it has a context on GPU i
   std::array<std::uint64_t, kMaxGpus> memory;
+  // As in suspension.h's Presence.
+  Answer answer;
+  Hindrance hindrance;
+  std::uint32_t idle_ms;
+  bool is_calling;
 };
 
 struct GpuUsage {
@@ -39,6 +45,7 @@ struct Usage {
   std::uint32_t mps_failures;     // times that a process could not attach to MPS, or lost it
   std::int32_t last_mps_failure;  // its CUresult; 0 if the driver ran on without MPS
   std::array<GpuUsage, kMaxGpus> gpus;
+  Order order;
 };
 
 // Makes an empty file into a ledger. Returns 0 or an errno.
@@ -47,6 +54,9 @@ struct Usage {
 // Replaces the terms, whose GPUs must be the same. Running processes see either the old terms or
 // the new, at their next call, even if the writer is killed half-way. Returns 0 or an errno.
 [[nodiscard]] int update(int fd, const Terms& terms);
+
+// Writes the order, and wakes the processes that wait for one. Returns 0 or an errno.
+[[nodiscard]] int give(int fd, Order order);
 
 // Fills the first `process_count` entries of `processes`.
 Usage read(int fd, std::span<ProcessUsage, kMaxProcesses> processes);

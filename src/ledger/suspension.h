@@ -42,7 +42,7 @@ struct alignas(8) Answer {
   Order order;
   std::uint16_t error = 0;  // the CUresult that kept it from its goal
   Stance stance = Stance::kRunning;
-  bool is_final = false;  // It will do no more about this order.
+  std::uint8_t is_final = 0;  // It will do no more about this order.
 };
 
 // Why a process cannot be suspended. Once it is set, it stays.

@@ -8,7 +8,7 @@ import re
 import time
 
 import pytest
-from support import ROOT, GiB, MiB, agent
+from support import ROOT, GiB, MiB, agent, wait_until
 
 SCENARIOS = ROOT / "tests/gpu/programs/pytorch.py"
 CAP = 2 * GiB
@@ -59,6 +59,25 @@ def test_the_ledger_is_the_simulators_count_at_every_step(machine, python, mode,
     (server,) = agent.on_gpu(m, "mps_server") or [None]
     beside = m.held(pid=server["pid"]) if server else 0
     assert m.inspect()["gpus"][0]["memory_peak"] - beside <= CAP
+    assert job.exit() == 0
+
+
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_it_gives_up_its_room_when_idle_and_trains_on_when_it_is_called(machine, python, allocator):
+    m = machine(gpus="1x4GiB", **HIDDEN_COSTS)
+    options = "--memory 3G --compute 50% --suspend-idle 100ms"
+    job = start(m, python, options, env={"PYTORCH_ALLOC_CONF": allocator}).load(SCENARIOS)
+    job.eval(f"train(2, graphs=True); take({GiB}); kept = torch.tensor([3, 1, 4]).cuda()")
+    held = m.held(pid=job.pid)
+    other = agent.hold(m, "--memory 3G --wait").init()
+    other.alloc(2 * GiB)
+    assert m.held(pid=job.pid) == 0
+    job.send("kept.tolist()")
+    wait_until(lambda: agent.ls(m)["queued"], "its call to ask for room")
+    other.exit()
+    assert job.receive() == [3, 1, 4]
+    assert m.held(pid=job.pid) == charged(m)[0]["memory_used"] == held
+    job.eval("train(2, graphs=True)")
     assert job.exit() == 0
 
 

@@ -32,7 +32,7 @@ Process require_own_container(const Process& leader, const Peer& peer) {
 }  // namespace
 
 Admission::Admission(const Node& node, Enforcer& enforcer, const Configurator& config,
-                     const Limits& limits, UserNames& names)
+                     const Limits& limits, UserNames& names, Suspender& suspender)
     : options_(node.options),
       loop_(node.loop),
       gpus_(node.gpus),
@@ -42,6 +42,7 @@ Admission::Admission(const Node& node, Enforcer& enforcer, const Configurator& c
       config_(config),
       limits_(limits),
       user_names_(names),
+      suspender_(suspender),
       places_(options_.state.queue(), loop_) {}
 
 std::size_t Admission::pending_for(uid_t uid) const {
@@ -120,7 +121,7 @@ bool Admission::join_blocked(Ticket ticket) {
   if (!oldest || !arrivals_.empty() || !due_.empty()) return false;
   if (request.is_a_schedulers() || loop_.has_reached(pending.give_up_at)) return false;
   const Pending& ahead = pending_.at(*oldest);
-  if (!ahead.told || ahead.preparing_since || vacancy_for(pending) != nullptr ||
+  if (!ahead.told || ahead.is_preparing() || vacancy_for(pending) != nullptr ||
       is_taken(printable(request.name), pending.owner.uid))
     return false;
   if (guarded(ticket, [&] { return enrol(ticket); })) keep_waiting(ticket, ahead.reason);
@@ -138,7 +139,7 @@ bool Admission::is_taken(const std::string& name, std::optional<uid_t> uid) cons
 }
 
 const Vacancy* Admission::vacancy_for(const Pending& pending) const {
-  if (pending.request.is_a_schedulers()) return nullptr;
+  if (pending.request.is_a_schedulers() || pending.returning) return nullptr;
   return slices_.vacancies().find(pending.owner.uid, printable(pending.request.name));
 }
 
@@ -157,7 +158,8 @@ bool Admission::withdraw(uid_t uid, const std::optional<std::string>& name) {
   std::vector<Ticket> withdrawn;
   for (const auto& [ticket, pending] : pending_) {
     const bool is_meant = name ? pending.request.name == name : !pending.request.is_a_schedulers();
-    if (pending.enrolled && pending.owner.uid == uid && is_meant) withdrawn.push_back(ticket);
+    if (pending.enrolled && !pending.returning && pending.owner.uid == uid && is_meant)
+      withdrawn.push_back(ticket);
   }
   for (const Ticket ticket : withdrawn) {
     finish(ticket, protocol::Failure{Code::kUnavailable, protocol::kTakenOutOfQueue});
@@ -254,9 +256,8 @@ void Admission::on_timeout(Ticket ticket) {
 void Admission::keep_waiting(Ticket ticket, const std::string& reason) {
   Pending& pending = pending_.at(ticket);
   pending.reason = reason;
-  pending.preparing_since.reset();
+  pending.awaits = Awaits::kRoom;
   pending.admitted_to.clear();
-  pending.awaits_enforcer = false;
   preparing_.erase(ticket);
   if (!std::exchange(pending.told, true)) pending.caller->tell({pending.reason});
 }
@@ -268,7 +269,8 @@ void Admission::finish(Ticket ticket, const protocol::Reply& reply) {
   preparing_.erase(ticket);
   dequeue(ticket, std::holds_alternative<protocol::Granted>(reply));
   unqueued_.erase(ticket);
-  if (pending.enrolled && !pending.request.is_a_schedulers())
+  if (pending.returning) returns_.erase(pending.returning->slice);
+  if (pending.enrolled && !pending.returning && !pending.request.is_a_schedulers())
     names_.erase({pending.request.name, pending.owner.uid});
   --pending_by_caller_[pending.caller->peer().uid];
   pending.caller->reply(reply);
@@ -279,7 +281,8 @@ void Admission::report(Status& status) const {
   for (const auto& [ticket, pending] : pending_) {
     if (!pending.enrolled || status.queue.size() == Status::kQueueListed) break;
     status.queue.push_back({pending.request.name, user_names_.of(pending.owner.uid),
-                            describe(pending.request.demand), pending.reason, pending.since});
+                            describe(pending.request.demand), pending.reason, pending.since,
+                            pending.request.demand.priority});
   }
 }
 

@@ -7,6 +7,7 @@
 #include "agent/admit/limits.h"
 #include "agent/admit/places.h"
 #include "agent/lifecycle/running_slices.h"
+#include "agent/lifecycle/suspender.h"
 #include "agent/serve/caller.h"
 #include "base/spawn.h"
 #include "policy/queue.h"
@@ -20,7 +21,7 @@ class Admission {
   static constexpr std::size_t kMostQueued = 16'000;
 
   Admission(const Node& node, Enforcer& enforcer, const Configurator& config, const Limits& limits,
-            UserNames& names);
+            UserNames& names, Suspender& suspender);
 
   // The answer comes from a later pass. A standing lease is one that a scheduler has vouched for.
   void submit(const CallerPtr& caller, Request request, bool is_standing);
@@ -48,22 +49,33 @@ class Admission {
   void report(Status& status) const;
 
  private:
+  // In all but the first, room has been found for the request, and is being got ready.
+  enum class Awaits { kRoom, kSuspensions, kEnforcer, kDrain };
+
+  struct Return {
+    SliceId slice = 0;
+    Moment asked_at;
+  };
+
   struct Pending {
     CallerPtr caller;
     Request request;
     Credentials owner;
     std::optional<Process> leader;
     Timestamp since;
-    Moment give_up_at;          // on waiting for room
-    bool has_returned = false;  // The last agent had queued it.
+    Moment give_up_at;                // on waiting for room
+    bool has_returned = false;        // The last agent had queued it.
+    std::optional<Return> returning;  // It is a suspended job's, and not for a new slice.
+    Awaits awaits = Awaits::kRoom;
     std::string reason;
-    // While it has room, and waits for that to be got ready.
-    std::optional<Moment> preparing_since;
+    // While it is being got ready.
+    Moment preparing_since;
     std::vector<GpuUuid> admitted_to;
-    bool awaits_enforcer = false;  // and not just for memory to drain
     bool enrolled = false;
     bool told = false;
     Watch timer;
+
+    bool is_preparing() const { return awaits != Awaits::kRoom; }
   };
 
   void check_capacity(uid_t uid) const;
@@ -79,6 +91,10 @@ class Admission {
   Queue::Verdict try_one(Ticket ticket, std::vector<GpuState>& gpu_states);
   Placement plan_for(Ticket ticket, std::span<const GpuState> gpu_states) const;
   std::optional<Refusal> check_user_limit(const Pending& pending, const Plan& plan);
+  void check_priority(const Pending& pending) const;
+  bool make_way_for(Ticket ticket, std::vector<GpuState>& gpu_states);
+  void hold_room(Ticket ticket, const Plan& plan, Awaits awaits, std::string reason,
+                 std::vector<GpuState>& gpu_states);
   void prepare_and_grant(Ticket ticket, const Plan& plan, std::vector<GpuState>& gpu_states);
   std::optional<std::string> prepare(Ticket ticket, const Plan& plan,
                                      std::span<const GpuState> gpu_states);
@@ -90,6 +106,12 @@ class Admission {
   Waiter waiter_for(Ticket ticket) const;
   void dequeue(Ticket ticket, bool served);
   void finish(Ticket ticket, const protocol::Reply& reply);
+
+  // In admission_returns.cc.
+  void enrol_returns();
+  void describe_return(const Return& returning, Policy& policy) const;
+  void grant_return(Ticket ticket, const Plan& plan, std::vector<GpuState>& gpu_states);
+  void report_returns();
 
   // An Error that `action` throws becomes the request's answer, and the result is then zero.
   template <typename Action>
@@ -111,6 +133,7 @@ class Admission {
   const Configurator& config_;
   const Limits& limits_;
   UserNames& user_names_;
+  Suspender& suspender_;
 
   Places places_;
   bool is_resuming_ = places_.awaits_callers();
@@ -122,6 +145,7 @@ class Admission {
   std::vector<Ticket> due_;        // before it began, and not yet enrolled
   std::vector<Ticket> newcomers_;  // enrolled, and owed a first answer
   std::set<Ticket> preparing_;
+  std::map<SliceId, Ticket> returns_;
   Queue queue_;
   std::set<Ticket> unqueued_;  // They do not wait for room, so each is tried in every pass.
   Reservations reservations_;

@@ -36,6 +36,7 @@ std::string describe(const Slice& slice, std::span<const GpuState> gpu_states) {
 
 void Admission::pass(std::vector<GpuState>& gpu_states) {
   enrol_arrivals();
+  enrol_returns();
   if (is_resuming_) {
     if (places_.awaits_callers() || !arrivals_.empty()) {
       timer_ = loop_.at(places_.give_up_at(), wake_);
@@ -60,12 +61,23 @@ void Admission::pass(std::vector<GpuState>& gpu_states) {
     if (!tried_first.contains(ticket)) return attempt(ticket);
     return preparing_.contains(ticket) ? Queue::Verdict::kTryNext : Queue::Verdict::kBlocked;
   };
-  for (const Ticket ticket : tried_first) attempt(ticket);
-  queue_.pass(attempt_once);
+  // All of that holds within a priority. A higher one takes even the room that a lower has found.
+  for (const Priority priority : {Priority::kHigh, Priority::kNormal, Priority::kLow}) {
+    const auto is_due = [&](Ticket ticket) {
+      return pending_.contains(ticket) && pending_.at(ticket).request.demand.priority == priority;
+    };
+    for (const Ticket ticket : tried_first) {
+      if (is_due(ticket)) attempt(ticket);
+    }
+    queue_.pass(priority, attempt_once);
+    for (const Ticket ticket : std::set(unqueued_)) {
+      if (is_due(ticket)) attempt_once(ticket);
+    }
+  }
   if (reservations_.assign(std::exchange(waiters_, {}), gpu_states)) wake_();
   places_.keep(reservations_.kept());
-  for (const Ticket ticket : std::set(unqueued_)) attempt_once(ticket);
   for (const Ticket ticket : std::exchange(newcomers_, {})) answer_newcomer(ticket, gpu_states);
+  report_returns();
 }
 
 void Admission::resume(std::span<const GpuState> gpu_states) {
@@ -91,7 +103,7 @@ void Admission::note_departure(const GpuUuid& gpu) {
 // A pass does not reach the back of a long queue, but each newcomer is owed an answer.
 void Admission::answer_newcomer(Ticket ticket, std::span<const GpuState> gpu_states) {
   const auto found = pending_.find(ticket);
-  if (found == pending_.end() || found->second.told || found->second.preparing_since) return;
+  if (found == pending_.end() || found->second.told || found->second.is_preparing()) return;
   const Placement placement = plan_for(ticket, gpu_states);
   const auto* plan = std::get_if<Plan>(&placement);
   const auto refusal =
@@ -121,8 +133,9 @@ Policy Admission::policy_for(Ticket ticket) const {
       vacancy != nullptr && asks_no_more_than(vacancy->slice, pending.request.demand)) {
     policy.admitted_to = sorted_gpus(vacancy->slice.grants);
   }
-  policy.tired_of_draining = pending.preparing_since && !pending.awaits_enforcer &&
-                             loop_.since(*pending.preparing_since) > kTimeToPreferBestFit;
+  policy.tired_of_draining = pending.awaits == Awaits::kDrain &&
+                             loop_.since(pending.preparing_since) > kTimeToPreferBestFit;
+  if (pending.returning) describe_return(*pending.returning, policy);
   if (configured) {
     policy.preferred_mode = *configured;
     policy.preference_reason = "as configured";
@@ -137,16 +150,18 @@ Placement Admission::plan_for(Ticket ticket, std::span<const GpuState> gpu_state
   const Pending& pending = pending_.at(ticket);
   Demand demand = pending.request.demand;
   // An attempt at a daemon that hangs takes seconds, and the next GPU's is likely to hang too.
-  const bool has_tried_enough = pending.awaits_enforcer && pending.preparing_since &&
-                                loop_.since(*pending.preparing_since) > kTimeToTryOtherGpus;
+  const bool has_tried_enough = pending.awaits == Awaits::kEnforcer &&
+                                loop_.since(pending.preparing_since) > kTimeToTryOtherGpus;
   if (has_tried_enough && demand.gpus.empty() &&
       !state_of(pending.admitted_to.front(), gpu_states).mps_problem.empty()) {
     for (const GpuUuid& gpu : pending.admitted_to) demand.gpus.push_back(gpu.text);
   }
   Placement placement = place(demand, gpu_states, policy_for(ticket));
   // The last agent thought that it could fit, so it may need a GPU that this one has yet to find.
+  // A suspended job has nowhere else to go.
   if (auto* refusal = std::get_if<Refusal>(&placement);
-      refusal != nullptr && pending.has_returned && !gpus_.missing().empty()) {
+      refusal != nullptr &&
+      (pending.returning || (pending.has_returned && !gpus_.missing().empty()))) {
     refusal->may_pass = true;
   }
   return placement;
@@ -154,7 +169,9 @@ Placement Admission::plan_for(Ticket ticket, std::span<const GpuState> gpu_state
 
 std::optional<Refusal> Admission::check_user_limit(const Pending& pending, const Plan& plan) {
   const uid_t uid = pending.owner.uid;
-  if (pending.request.is_a_schedulers() || !limits_.are_known_for(uid)) return std::nullopt;
+  // A suspended job has counted against its user's limits all along.
+  if (pending.request.is_a_schedulers() || pending.returning || !limits_.are_known_for(uid))
+    return std::nullopt;
   const Holdings wanted = holdings_for(plan.grants, pending.request.demand.burst);
   if (auto error = limits_.check(uid, wanted)) return Refusal{*error, false};
   const auto earlier = held_back_.find(uid);
@@ -188,14 +205,15 @@ Queue::Verdict Admission::try_one(Ticket ticket, std::vector<GpuState>& gpu_stat
     throw Error(Code::kUnavailable,
                 fmt::format("configuration {} is not in force", request.fingerprint));
   }
+  check_priority(pending);
   const Placement placement = plan_for(ticket, gpu_states);
   const auto* plan = std::get_if<Plan>(&placement);
   const auto refusal =
       plan != nullptr ? check_user_limit(pending, *plan) : std::get<Refusal>(placement);
   const Waiter waiter = waiter_for(ticket);
   const bool is_queued = !unqueued_.contains(ticket);
-  if (!refusal) {
-    prepare_and_grant(ticket, *plan, gpu_states);
+  if (!refusal || (plan == nullptr && refusal->may_pass && make_way_for(ticket, gpu_states))) {
+    if (!refusal) prepare_and_grant(ticket, *plan, gpu_states);
     if (is_queued && pending_.contains(ticket)) waiters_.push_back(waiter);
     return Queue::Verdict::kTryNext;
   }
@@ -213,6 +231,48 @@ Queue::Verdict Admission::try_one(Ticket ticket, std::vector<GpuState>& gpu_stat
   return Queue::Verdict::kBlocked;
 }
 
+void Admission::check_priority(const Pending& pending) const {
+  const uid_t uid = pending.owner.uid;
+  if (pending.request.demand.priority != Priority::kHigh || !options_.for_all_users || uid == 0 ||
+      pending.request.is_a_schedulers() || pending.returning) {
+    return;
+  }
+  if (const auto limits = limits_.of(uid); limits && !limits->high_priority) {
+    throw Error(Code::kDenied,
+                fmt::format("user {} may not use priority high here", user_names_.of(uid)),
+                "leave it out, or ask an administrator to set highPriority under gpuslice.limits");
+  }
+}
+
+// Has other jobs suspended, if that is all that the request needs.
+bool Admission::make_way_for(Ticket ticket, std::vector<GpuState>& gpu_states) {
+  Pending& pending = pending_.at(ticket);
+  const Request& request = pending.request;
+  const bool is_entitled =
+      pending.returning ? slices_.find(pending.returning->slice)->state() != SliceState::kStopping
+                        : request.is_a_schedulers() || limits_.are_known_for(pending.owner.uid);
+  std::optional<Eviction> eviction =
+      is_entitled ? make_way(request.demand, gpu_states, policy_for(ticket)) : std::nullopt;
+  if (!eviction || check_user_limit(pending, eviction->plan)) return false;
+  for (const Victim& victim : eviction->victims) {
+    const Failure failure = failure_of([&] { suspender_.evict(victim, request.name); });
+    log_failure(failure);
+    if (failure) return false;
+    for (GpuState& gpu_state : gpu_states) {
+      for (Tenant& tenant : gpu_state.tenants) {
+        if (tenant.id == victim.id) tenant.suspending = {.is_under_way = true};
+      }
+    }
+  }
+  // A tenant in mode overlap would have an MPS server started beside jobs that are still there.
+  eviction->plan.mode = Mode::kIsolated;
+  const char* reason = "other jobs are being suspended to make room";
+  if (pending.awaits != Awaits::kSuspensions)
+    pending.caller->tell({.reason = reason, .is_moving = true});
+  hold_room(ticket, eviction->plan, Awaits::kSuspensions, reason, gpu_states);
+  return true;
+}
+
 // Why a request that has room cannot be granted yet, other than memory that is draining.
 std::optional<std::string> Admission::prepare(Ticket ticket, const Plan& plan,
                                               std::span<const GpuState> gpu_states) {
@@ -220,7 +280,8 @@ std::optional<std::string> Admission::prepare(Ticket ticket, const Plan& plan,
   if (!config_.is_applied() && !config_.fingerprint_in_force().empty() && enforcer_.is_applying()) {
     return "the agent is applying a new configuration";
   }
-  if (!pending.request.is_a_schedulers() && !limits_.are_known_for(pending.owner.uid)) {
+  if (!pending.request.is_a_schedulers() && !pending.returning &&
+      !limits_.are_known_for(pending.owner.uid)) {
     return "the user's name is being looked up, for the limits on users";
   }
   return enforcer_.prepare(plan, pending.owner, policy_for(ticket), gpu_states);
@@ -228,6 +289,7 @@ std::optional<std::string> Admission::prepare(Ticket ticket, const Plan& plan,
 
 void Admission::grant(Ticket ticket, const Plan& plan, std::vector<GpuState>& gpu_states) {
   const Pending& pending = pending_.at(ticket);
+  if (pending.returning) return grant_return(ticket, plan, gpu_states);
   const Slice& slice = slices_.add(make_slice(pending, plan)).slice();
   move_in(plan, ticket, tenant_for(slice.id, pending.request.demand, policy_for(ticket)),
           gpu_states);
@@ -237,7 +299,6 @@ void Admission::grant(Ticket ticket, const Plan& plan, std::vector<GpuState>& gp
 
 void Admission::prepare_and_grant(Ticket ticket, const Plan& plan,
                                   std::vector<GpuState>& gpu_states) {
-  Pending& pending = pending_.at(ticket);
   const bool is_queued = !unqueued_.contains(ticket);
   std::optional<std::string> hitch = prepare(ticket, plan, gpu_states);
   if (!hitch && plan.available_now) {
@@ -249,25 +310,36 @@ void Admission::prepare_and_grant(Ticket ticket, const Plan& plan,
     keep_waiting(ticket, *hitch);
   }
 
+  hold_room(ticket, plan, hitch ? Awaits::kEnforcer : Awaits::kDrain,
+            hitch.value_or("the driver has yet to free the memory of a process that has ended"),
+            gpu_states);
+}
+
+// Enters the request in the GPUs' states while its room is got ready, so that nothing takes that.
+void Admission::hold_room(Ticket ticket, const Plan& plan, Awaits awaits, std::string reason,
+                          std::vector<GpuState>& gpu_states) {
+  Pending& pending = pending_.at(ticket);
   // Draining is timed from when MPS is ready, since starting or stopping it leaves memory to drain.
-  if (!pending.preparing_since || (!hitch && pending.awaits_enforcer)) {
+  const bool goes_on = pending.awaits == Awaits::kDrain && awaits == Awaits::kEnforcer;
+  if (std::exchange(pending.awaits, awaits) != awaits && !goes_on)
     pending.preparing_since = loop_.now();
-  }
   preparing_.insert(ticket);
   pending.admitted_to = sorted_gpus(plan.grants);
-  pending.awaits_enforcer = hitch.has_value();
-  pending.reason =
-      hitch.value_or("the driver has yet to free the memory of a process that has ended");
-  const Milliseconds waited = loop_.since(*pending.preparing_since);
-  const Milliseconds limit = hitch ? protocol::kLongestPreparation - kDrainTimeout : kDrainTimeout;
-  if (!is_queued && waited > limit) {
-    throw Error(hitch ? Code::kTimeout : Code::kNoCapacity,
+  pending.reason = std::move(reason);
+  const Milliseconds waited = loop_.since(pending.preparing_since);
+  const Milliseconds limit = awaits == Awaits::kSuspensions ? protocol::kLongestMove / 2
+                             : awaits == Awaits::kEnforcer
+                                 ? protocol::kLongestPreparation - kDrainTimeout
+                                 : kDrainTimeout;
+  if (unqueued_.contains(ticket) && waited > limit) {
+    throw Error(awaits == Awaits::kDrain ? Code::kNoCapacity : Code::kTimeout,
                 fmt::format("gave up after {}: {}", format_duration(waited), pending.reason),
                 "try again, or add --wait to queue");
   }
   // The driver gives no event for freed memory.
-  if (!hitch) timer_ = loop_.after(std::clamp<Milliseconds>(waited / 8, 2ms, 25ms), wake_);
-  move_in(plan, ticket, tenant_for(INT64_MAX, pending.request.demand, policy_for(ticket)),
+  if (awaits == Awaits::kDrain)
+    timer_ = loop_.after(std::clamp<Milliseconds>(waited / 8, 2ms, 25ms), wake_);
+  move_in(plan, ticket, tenant_for(Tenant::kNoSliceYet, pending.request.demand, policy_for(ticket)),
           gpu_states);
 }
 

@@ -135,6 +135,10 @@ void QuotaEnforcer::provide_ledger(RunningSlice& running) const {
   Fd made = open_file(draft, O_RDWR | O_CREAT | O_TRUNC | O_NOFOLLOW);
   if (const int error = ledger::create(made.get(), terms_of(slice)))
     throw_errno("write", path, error);
+  if (running.suspension()) {  // A process that joins must not take it for a job that has room.
+    const int error = ledger::give(made.get(), ledger::Order().followed_by(ledger::Goal::kLeave));
+    if (error != 0) throw_errno("write", path, error);
+  }
   hand_over(draft, slice);
   if (rename(draft.c_str(), path.c_str()) != 0) throw_errno("create", path);
   running.use_ledger(std::move(made));
@@ -145,7 +149,12 @@ void QuotaEnforcer::provide_pid_socket(const Slice& slice) {
   std::unique_ptr<Listener>& listener = pid_sockets_[slice.id];
   if (listener && listener->is_at(path)) return;
   provide_directory(slice);
-  auto fresh = std::make_unique<Listener>(node_.loop, path, 0600, tell_its_pid);
+  // A suspendable job's processes also connect to say that there is news in the ledger.
+  const auto greet = [wake = slice.suspendable ? node_.wake : nullptr](const Fd& asker) {
+    tell_its_pid(asker);
+    if (wake) wake();
+  };
+  auto fresh = std::make_unique<Listener>(node_.loop, path, 0600, greet);
   hand_over(path, slice);
   listener = std::move(fresh);
 }
@@ -165,6 +174,8 @@ ledger::Terms QuotaEnforcer::terms_of(const Slice& slice) const {
     copy_text(grant.gpu.text, gpu.uuid);
     gpu.memory_limit = slice.enforced() ? grant.memory : ledger::kUncapped;
     gpu.compute = slice.enforced() ? grant.compute : 0;
+    gpu.priority = static_cast<std::int16_t>(slice.priority);
+    gpu.suspendable = slice.suspendable ? 1 : 0;
   }
   return terms;
 }

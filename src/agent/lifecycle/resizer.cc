@@ -22,6 +22,11 @@ Holdings grown_holdings(const RunningSlice& running, const Change& change, Holdi
 
 void check_job(const RunningSlice& running, const Change& change) {
   const Slice& slice = running.slice();
+  if (running.suspension()) {
+    throw Error(Code::kInvalid,
+                fmt::format("{} is {}", slice.name, name_of(running.suspension()->state)),
+                "change it when it runs again");
+  }
   if (!running.usage().intact) {
     throw Error(Code::kInvalid, fmt::format("the ledger of {} is damaged", slice.name),
                 "restart the job");

@@ -1,13 +1,35 @@
 #include "agent/lifecycle/running_slice.h"
 
+#include "agent/serve/report.h"
 #include "base/files.h"
 #include "mps/members.h"
 #include "protocol/json.h"
 
 namespace gpuslice {
+namespace {
+
+const char* describe(ledger::Hindrance hindrance) {
+  switch (hindrance) {
+    case ledger::Hindrance::kOldDriver:
+      return "has a driver with no checkpoints, which came with release 570";
+    case ledger::Hindrance::kManagedMemory:
+      return "has used managed memory, which the driver cannot checkpoint";
+    case ledger::Hindrance::kIpc:
+      return "has used CUDA IPC, which the driver cannot checkpoint";
+    case ledger::Hindrance::kSharedHandle:
+      return "has exported or imported a shared handle, which the driver cannot checkpoint";
+    case ledger::Hindrance::kMulticast:
+      return "has used multicast memory, which the driver cannot checkpoint";
+    default:
+      return "could not be woken again, since the quota library does not see all of its calls";
+  }
+}
+
+}  // namespace
 
 RunningSlice::RunningSlice(protocol::SliceRecord record, Origin origin, const Context& context)
     : occupancy(record.slice.grants.size()),
+      residence(context.loop.now()),
       record_(std::move(record)),
       origin_(origin),
       context_(context),
@@ -17,7 +39,8 @@ RunningSlice::RunningSlice(protocol::SliceRecord record, Origin origin, const Co
 
 SliceState RunningSlice::state() const {
   if (record_.stopping) return SliceState::kStopping;
-  return has_ended() ? SliceState::kEnding : SliceState::kRunning;
+  if (has_ended()) return SliceState::kEnding;
+  return suspension() ? suspension()->state : SliceState::kRunning;
 }
 
 std::string RunningSlice::record_path() const {
@@ -67,6 +90,101 @@ void RunningSlice::note_stopping(bool is_stopping, const protocol::StopTerms& te
   failure_of([this] { save(); });
 }
 
+void RunningSlice::change_suspension(std::optional<protocol::Suspension> next) {
+  record_.suspended_seconds = suspended_seconds();
+  if (next && next->state == SliceState::kSuspended && holds_room()) ++record_.suspensions;
+  if (next) next->since = timestamp_now();
+  record_.suspension = next;
+}
+
+void RunningSlice::store_suspension(SliceState step, bool until_resumed) {
+  protocol::SliceRecord before = record_;
+  change_suspension(protocol::Suspension{step, until_resumed});
+  try {
+    save();
+  } catch (...) {
+    record_ = std::move(before);
+    throw;
+  }
+}
+
+void RunningSlice::note_suspension(std::optional<SliceState> step) {
+  const bool until_resumed =
+      step == SliceState::kSuspended && suspension() && suspension()->until_resumed;
+  change_suspension(step ? std::optional(protocol::Suspension{*step, until_resumed})
+                         : std::nullopt);
+  failure_of([this] { save(); });
+}
+
+double RunningSlice::suspended_seconds() const {
+  const bool is_counting = suspension() && !holds_room();
+  return record_.suspended_seconds +
+         (is_counting ? std::max(0.0, timestamp_now() - suspension()->since) : 0);
+}
+
+std::optional<Error> RunningSlice::why_not_suspendable() const {
+  const auto because = [&](const std::string& why, const char* next_step = "it runs on as before") {
+    return Error(Code::kInvalid, fmt::format("{} cannot be suspended: {}", slice().name, why),
+                 next_step);
+  };
+  if (slice().is_a_schedulers()) {
+    return because("its slice is a scheduler's", "use the scheduler's own pre-emption");
+  }
+  if (!slice().suspendable) {
+    return because("it did not opt in", "start it with --suspendable or --suspend-idle");
+  }
+  if (slice().grants.front().gpu.is_instance()) return because("it is on a MIG instance");
+  if (record_.stopping) return because("it is being stopped", "see 'gpuslice ls'");
+  if (!ledger_ || ledger_is_removed || !usage_.intact)
+    return because("its ledger is gone or damaged");
+  if (!own_mps_servers.empty()) return because("it runs its own MPS");
+  if (!escapes.empty()) {
+    return because(fmt::format("process {} uses a GPU without the quota library",
+                               escapes.front().process.pid));
+  }
+  for (const ledger::ProcessUsage& process : attached_) {
+    if (process.answer.stance == ledger::Stance::kLost) {
+      return because(fmt::format("process {} has lost its GPUs", process.pid), "start it again");
+    }
+    if (process.hindrance == ledger::Hindrance::kNone) continue;
+    return because(fmt::format("process {} {}", process.pid, describe(process.hindrance)));
+  }
+  return std::nullopt;
+}
+
+std::optional<Milliseconds> RunningSlice::idle_time_over_threshold() const {
+  const auto& threshold = slice().suspend_idle;
+  if (!threshold || !context_.loop.has_reached(residence.idle_at(*threshold))) return std::nullopt;
+  return residence.idle_time(context_.loop.now());
+}
+
+Tenant::Suspending RunningSlice::how_it_yields() const {
+  const Moment now = context_.loop.now();
+  if (is(SliceState::kSuspending)) return {.is_under_way = true};
+  if (!slice().suspendable || !holds_room() || residence.is_spared(now) || why_not_suspendable()) {
+    return {};
+  }
+  if (suspension() || !slice().suspend_idle) return {.is_possible = true};
+  return {.is_possible = true,
+          .idle = idle_time_over_threshold(),
+          .has_had_its_turn = residence.has_had_its_turn(memory_charged(), now)};
+}
+
+void RunningSlice::give_order(ledger::Goal goal) {
+  const ledger::Order next = order_.followed_by(goal);
+  if (const int error = ledger::give(ledger_.get(), next)) {
+    throw_errno("write to the ledger of", slice().name, error);
+  }
+  order_ = next;
+  has_read_answers_ = false;
+}
+
+Bytes RunningSlice::memory_charged() const {
+  Bytes sum = 0;
+  for (const SliceOccupancy& found : occupancy) sum += found.charged;
+  return sum;
+}
+
 void RunningSlice::store_meter() {
   failure_of([this] { save(); });
 }
@@ -96,6 +214,9 @@ void RunningSlice::read_ledger() {
     occupancy[i].peak = std::max(occupancy[i].peak, static_cast<Bytes>(usage_.gpus[i].peak_memory));
   }
   measure_compute();
+  if (usage_.intact && ledger_) order_ = usage_.order;
+  has_read_answers_ = true;
+  if (slice().suspendable) residence.observe(usage_, attached_, context_.loop.now());
 }
 
 // Over windows of about a second. Only a job that is paced to a share is measured all the time; for
@@ -135,6 +256,8 @@ Compute RunningSlice::compute_held() const {
 }
 
 Tenant RunningSlice::as_tenant(std::size_t position) const {
+  if (!holds_room())
+    return {.id = slice().id, .uid = slice().uid, .memory = occupancy[position].held};
   const Bytes memory = memory_held(position);
   return {.id = slice().id,
           .uid = slice().uid,
@@ -144,7 +267,10 @@ Tenant RunningSlice::as_tenant(std::size_t position) const {
           .processes = slice().processes,
           .whole = slice().whole,
           .overdraft = memory - slice().grants[position].memory,
-          .capped = slice().enforced()};
+          .capped = slice().enforced(),
+          .priority = slice().priority,
+          .suspending = how_it_yields(),
+          .returned = residence.returned()};
 }
 
 void RunningSlice::claim_own_mps_servers() {

@@ -5,6 +5,7 @@
 
 #include "agent/enforce/enforcer.h"
 #include "agent/lifecycle/exit_watch.h"
+#include "agent/lifecycle/residence.h"
 #include "ledger/agent_side.h"
 #include "policy/steady.h"
 #include "protocol/records.h"
@@ -47,9 +48,7 @@ class RunningSlice {
 
   const Slice& slice() const { return record_.slice; }
   SliceState state() const;
-  bool holds_room() const {
-    return !record_.suspension || record_.suspension->state != SliceState::kSuspended;
-  }
+  bool holds_room() const { return !is(SliceState::kSuspended); }
   bool was_adopted() const { return origin_ == Origin::kAdopted; }
 
   // Puts the limits in force and stores the record, unless both are as they should be. Throws if it
@@ -62,6 +61,24 @@ class RunningSlice {
   void note_release();
   void note_stopping(bool is_stopping, const protocol::StopTerms& terms = {});
   const protocol::StopTerms& stop_terms() const { return record_.stop_terms; }
+
+  // Suspending. A job that is stopped or ends keeps its place in this, though state() hides it.
+  const std::optional<protocol::Suspension>& suspension() const { return record_.suspension; }
+  bool is(SliceState step) const { return suspension() && suspension()->state == step; }
+  // For a step that takes room or stalls the job. It throws, and changes nothing, unless stored.
+  void store_suspension(SliceState step, bool until_resumed);
+  // For any other, which the next agent would come to again. Nothing means that the job runs.
+  void note_suspension(std::optional<SliceState> step);
+  std::int64_t suspensions() const { return record_.suspensions; }
+  double suspended_seconds() const;
+  std::optional<Error> why_not_suspendable() const;
+  std::optional<Milliseconds> idle_time_over_threshold() const;
+
+  ledger::Order order() const { return order_; }
+  void give_order(ledger::Goal goal);  // Throws if it cannot.
+  // Whether attached() is from after the last order, and so has every process that it bears on.
+  bool has_read_answers() const { return has_read_answers_; }
+  Bytes memory_charged() const;  // on all of its GPUs, or for them
 
   // The accounts keep it, and say when it is worth storing.
   protocol::Meter& meter() { return record_.meter; }
@@ -92,6 +109,7 @@ class RunningSlice {
     return std::max(slice().grants[position].memory, holding(position));
   }
   Compute compute_held() const;
+  // Of a suspended slice, it is only what NVML still lists, which is nothing as a rule.
   Tenant as_tenant(std::size_t position) const;
 
   // Whether it could have started an MPS daemon for itself, even if it has been shrunk since.
@@ -117,6 +135,8 @@ class RunningSlice {
   bool was_surveyed = false;  // last time, with all of its GPUs answering
   bool ledger_is_removed = false;
 
+  Residence residence;
+
   std::uint32_t mps_failures_seen = 0;
   std::vector<Callback> when_freed;
 
@@ -124,6 +144,8 @@ class RunningSlice {
   void save();
   std::string record_path() const;
   void measure_compute();
+  void change_suspension(std::optional<protocol::Suspension> next);
+  Tenant::Suspending how_it_yields() const;
 
   protocol::SliceRecord record_;
   const Origin origin_;
@@ -140,6 +162,8 @@ class RunningSlice {
   Fd ledger_;
   ledger::Usage usage_{.intact = true};
   std::vector<ledger::ProcessUsage> attached_;
+  ledger::Order order_;
+  bool has_read_answers_ = false;
   std::vector<Bytes> believable_;
   Moment measured_at_;
   std::vector<std::uint64_t> busy_ns_then_;

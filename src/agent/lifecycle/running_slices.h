@@ -35,6 +35,7 @@ class RunningSlices {
   Holdings holdings_of(uid_t uid, const std::string& successor = {}) const;
   Vacancies& vacancies() { return vacancies_; }
   SliceId newest_id() const { return newest_id_; }
+  SliceId next_id() { return ++newest_id_; }  // for an arrival that is not a new slice
 
   bool empty() const { return all_.empty() && vacancies_.empty(); }
   std::size_t size() const { return all_.size(); }

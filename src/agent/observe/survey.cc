@@ -188,17 +188,25 @@ Survey::Credit Survey::credit_ledgers(Findings& findings) {
     for (const ledger::ProcessUsage& process : running.attached()) {
       const bool has_context =
           running.usage().intact && (process.context_mask >> *position & 1) != 0;
+      // A suspended process keeps its charge, which explains nothing that is on the GPU. While it
+      // moves, the charge is as doubtful as one that the driver has yet to allocate.
+      const ledger::Stance stance = process.answer.stance;
+      const bool is_away = stance == ledger::Stance::kAway;
+      const bool is_moving =
+          stance == ledger::Stance::kLeaving || stance == ledger::Stance::kReturning;
       const Bytes charge =
-          running.usage().intact ? static_cast<Bytes>(process.memory[*position]) : 0;
+          running.usage().intact && !is_away ? static_cast<Bytes>(process.memory[*position]) : 0;
       std::optional<Bytes> figure = figures.at(&process);
       if (!figure && has_context) figure = claim(unclaimed, static_cast<pid_t>(process.nvml_pid));
       if (figure > 0) {
         own.listed += *figure;
         own.managed += std::max<Bytes>(charge - *figure, 0);
+        without_context += is_moving ? std::max<Bytes>(charge - *figure, 0) : 0;
         continue;
       }
+      if (is_away) continue;
       own.unlisted += charge;
-      without_context += has_context ? 0 : charge;
+      without_context += has_context && !is_moving ? 0 : charge;
       own.uncharged += has_context ? kUnchargedPerProcess : 0;
       own.nameless += figure ? 0 : charge;
       theirs.nameless_count += !figure && has_context ? 1 : 0;
@@ -353,7 +361,8 @@ std::vector<GpuState> Survey::gpu_states() const {
     gpu_state.exclusive = reading.compute_mode == nvidia::ComputeMode::kExclusiveProcess;
     for (const RunningSlice& running : slices_) {
       if (const auto position = running.position_of(device.uuid)) {
-        gpu_state.tenants.push_back(running.as_tenant(*position));
+        const Tenant tenant = running.as_tenant(*position);
+        if (running.holds_room() || tenant.memory > 0) gpu_state.tenants.push_back(tenant);
       }
     }
     for (const Vacancy& vacancy : slices_.vacancies()) occupy_with(vacancy.slice, gpu_state);

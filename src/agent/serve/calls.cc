@@ -67,7 +67,8 @@ void Agent::dispatch(const CallerPtr& caller, const Call& call) {
     });
     if (failure) caller->fail(*failure);
   };
-  if (!is_any_of<Query, Stop, protocol::SetDrained, protocol::AskUsage, AskConfiguration>(call)) {
+  if (!is_any_of<Query, Stop, Suspend, Resume, protocol::SetDrained, protocol::AskUsage,
+                 AskConfiguration>(call)) {
     return answer(std::nullopt);
   }
   const auto* query = std::get_if<Query>(&call);
@@ -253,12 +254,11 @@ void Agent::serve(const CallerPtr& caller, const Resize& call) {
 }
 
 void Agent::serve(const CallerPtr& caller, const Suspend& call) {
-  throw Error(Code::kInvalid,
-              owned_slice(*caller, call.name).slice().name + " cannot be suspended");
+  suspender_.suspend(owned_slice(*caller, call.name), caller);
 }
 
 void Agent::serve(const CallerPtr& caller, const Resume& call) {
-  caller->reply(Done{{owned_slice(*caller, call.name).slice().name + " is not suspended"}});
+  suspender_.resume(owned_slice(*caller, call.name), call.wait, caller);
 }
 
 void Agent::serve(const CallerPtr& caller, const Query& call) {
@@ -268,7 +268,13 @@ void Agent::serve(const CallerPtr& caller, const Query& call) {
   const std::vector<GpuState> gpu_states = name ? std::vector<GpuState>() : survey_.gpu_states();
   for (const RunningSlice& running : slices_) {
     if (name && running.slice().name != name) continue;
-    status.slices.push_back(report_slice(running, gpus_, names_, gpu_states));
+    SliceStatus& slice =
+        status.slices.emplace_back(report_slice(running, gpus_, names_, gpu_states));
+    slice.waiting_for = suspender_.what_keeps(running);
+    if (running.slice().suspendable) {
+      slice.idle_seconds =
+          std::chrono::duration<double>(running.residence.idle_time(loop_.now())).count();
+    }
   }
   for (const Vacancy& vacancy : slices_.vacancies()) {
     if (name && vacancy.slice.name != name) continue;

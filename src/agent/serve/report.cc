@@ -186,6 +186,13 @@ SliceStatus report_slice(const RunningSlice& running, const MonitoredGpus& gpus,
                      .fingerprint = unless_empty(slice.fingerprint),
                      .labels = slice.labels,
                      .warnings = warnings_about(running, gpus)};
+  status.priority = slice.priority;
+  status.suspendable = slice.suspendable;
+  if (slice.suspend_idle)
+    status.suspend_idle_seconds = std::chrono::duration<double>(*slice.suspend_idle).count();
+  status.memory_on_host = running.holds_room() ? 0 : running.memory_charged();
+  status.suspensions = running.suspensions();
+  status.suspended_seconds = in_milliseconds(running.suspended_seconds());
   status.id = slice.id;
   status.uid = slice.uid;
   status.exit_status = running.meter().exit_status;
@@ -193,15 +200,15 @@ SliceStatus report_slice(const RunningSlice& running, const MonitoredGpus& gpus,
   for (std::size_t i = 0; i < slice.grants.size(); ++i) {
     const Grant& grant = slice.grants[i];
     const SliceOccupancy& found = running.occupancy[i];
-    GrantStatus& gpu = status.gpus.emplace_back(
-        GrantStatus{grant.gpu, index_of(grant.gpu, gpus), grant.memory,
-                    running.usage().intact ? found.used : found.held, found.peak,
-                    static_cast<std::int64_t>(
-                        std::min<std::uint64_t>(running.usage().gpus[i].refusals, INT64_MAX))});
+    GrantStatus& gpu = status.gpus.emplace_back(GrantStatus{
+        grant.gpu, index_of(grant.gpu, gpus), grant.memory,
+        running.usage().intact && running.holds_room() ? found.used : found.held, found.peak,
+        static_cast<std::int64_t>(
+            std::min<std::uint64_t>(running.usage().gpus[i].refusals, INT64_MAX))});
     if (grant.compute != 0 && slice.enforced()) gpu.compute_limit = Percent{grant.compute};
     gpu.compute_used = compute_used(running, i, gpus);
     const auto gpu_state = std::ranges::find(gpu_states, grant.gpu, &GpuState::gpu);
-    if (gpu.compute_limit && gpu_state != gpu_states.end())
+    if (gpu.compute_limit && gpu_state != gpu_states.end() && running.holds_room())
       gpu.compute_in_force = compute_in_force(running, i, *gpu_state);
     if (const auto in_force = gpu.other_compute_in_force();
         in_force && slice.mode == Mode::kIsolated) {
@@ -285,7 +292,8 @@ std::vector<GpuStatus> report_gpus(const MonitoredGpus& gpus, const Survey& surv
     status.pci_bus_id = unless_empty(gpu.device().pci_bus_id);
     enforcer.report(gpu_state, status);
     for (const RunningSlice& running : slices) {
-      if (const auto position = running.position_of(gpu_state.gpu)) {
+      if (const auto position = running.position_of(gpu_state.gpu);
+          position && running.holds_room()) {
         status.memory_granted += running.slice().grants[*position].memory;
       }
     }

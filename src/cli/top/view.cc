@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "base/utf8.h"
 #include "cli/slice_options.h"
+#include "cli/suspension_note.h"
 #include "ui/table.h"
 
 namespace gpuslice::cli {
@@ -103,6 +104,7 @@ class Picture {
     add(fmt::format("{} in use  {} granted, not in use  {} free", used(), unused(), free()), kDim);
     add_slices();
     add_queue();
+    add_suspension_notes();
     add_problems();
     return std::move(lines_);
   }
@@ -155,7 +157,10 @@ class Picture {
     const std::vector<Part> parts = parts_on(gpu, status_);
     std::vector<Bytes> sizes;
     sizes.reserve(parts.size() + 2);
-    for (const Part& part : parts) sizes.push_back(std::max<Bytes>(part.grant->memory_limit, 1));
+    for (const Part& part : parts) {
+      const bool has_room = part.slice->state != SliceState::kSuspended;
+      sizes.push_back(has_room ? std::max<Bytes>(part.grant->memory_limit, 1) : 0);
+    }
     sizes.push_back(std::max<Bytes>(gpu.memory_unmanaged, 0));
     const Bytes ungranted = gpu.drained ? gpu.memory_usable - gpu.memory_granted : gpu.memory_free;
     sizes.push_back(std::max<Bytes>(ungranted, 0));
@@ -165,7 +170,7 @@ class Picture {
     std::string bar;
     for (std::size_t i = 0; i < parts.size(); ++i) {
       bar += segment(parts[i].key, parts[i].colour, cells[i],
-                     double(parts[i].grant->memory_used) / double(sizes[i]));
+                     double(parts[i].grant->memory_used) / double(std::max<Bytes>(sizes[i], 1)));
     }
     bar += segment(kUnmanagedKey, kAlarm, cells[parts.size()], 1);
     lines_.push_back(bar +
@@ -222,6 +227,16 @@ class Picture {
               std::move(rows));
     if (const std::int64_t unlisted = status_.queued - std::ssize(status_.queue); unlisted > 0) {
       add(fmt::format("and {} more", unlisted));
+    }
+  }
+
+  void add_suspension_notes() {
+    const std::size_t before = lines_.size();
+    for (const SliceStatus& slice : status_.slices) {
+      const std::string note = suspension_note(slice);
+      if (note.empty()) continue;
+      if (lines_.size() == before) add("");
+      add(fmt::format("{}: {}", status_.unique_name(slice), note));
     }
   }
 

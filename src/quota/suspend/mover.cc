@@ -27,7 +27,7 @@ std::atomic<std::uint32_t>& order_word() { return source.view().head().order; }
 ledger::Presence& presence() { return source.view().slot().presence; }
 
 void answer(Order order, Stance stance, CUresult error = CUDA_SUCCESS) {
-  presence().answer = Answer{order, static_cast<std::uint16_t>(error), stance, true};
+  presence().answer = Answer{order, static_cast<std::uint16_t>(error), stance, 1};
   gate::ring_agent();
 }
 

@@ -24,9 +24,13 @@ Model::Model(unsigned seed, Tally& tally)
       tally_(tally) {}
 
 std::string Model::any_settings() {
-  return dice.one_of<std::string>({"", "mode: overlap", "mode: overlap, mps: {idleTimeout: 0}",
-                                   "mode: overlap, mps: {keepUp: true}",
-                                   "limits: {everyUser: {slices: 3}}"});
+  const auto [settings, limits] = dice.one_of<std::pair<const char*, const char*>>(
+      {{"", ""},
+       {"mode: overlap, ", ""},
+       {"mode: overlap, mps: {idleTimeout: 0}, ", ""},
+       {"mode: overlap, mps: {keepUp: true}, ", ""},
+       {"", "slices: 3, "}});
+  return fmt::format("{}limits: {{everyUser: {{{}highPriority: true}}}}", settings, limits);
 }
 
 Job* Model::any_job(const std::function<bool(const Job&)>& suits) {
@@ -78,6 +82,9 @@ void Model::step() {
 }
 
 void Model::forget_jobs_that_are_over() {
+  for (const Job& job : machine.jobs) {
+    if (job.cuda()) tally_["(suspended)"] += std::exchange(job.cuda()->trips, 0);
+  }
   machine.jobs.remove_if([this](const Job& job) {
     if (job.is_over()) close_books_on(job);
     return job.is_over();
@@ -102,9 +109,19 @@ void Model::run_dry() {
   for (const auto& [when, undo] : std::exchange(undoings_, {})) undo();
   system_calls().heal();
   if (!machine.has_agent()) require(machine.start_agent(), "the agent does not start");
+  // A suspended job must first get back. Nothing can reach one whose ledger has been removed.
+  const auto is_asleep = [](const Job& job) {
+    return job.is_running() && job.cuda() && !job.cuda()->is_running() &&
+           !job.cuda()->has_lost_its_ledger();
+  };
+  std::map<const Job*, FakeCallerPtr> resumes;
   for (const Moment limit = machine.loop.in(10min); !machine.loop.has_reached(limit);) {
     for (Job& job : machine.jobs) {
-      if (!job.is_asking()) job.end();
+      if (!is_asleep(job)) {
+        if (!job.is_asking()) job.end();
+      } else if (FakeCallerPtr& resume = resumes[&job]; !resume || resume->answer()) {
+        resume = job.resume(kForever);
+      }
     }
     if (!machine.has_unanswered_calls()) break;
     machine.wait(250ms);

@@ -30,6 +30,7 @@ TEST(Model, NoJobRoomOrRequestIsLostWhateverHappens) {
   EXPECT_GT(tally["(granted at once, isolated)"] + tally["(granted from the queue, isolated)"],
             5000);
   EXPECT_GT(tally["(granted at once, overlap)"] + tally["(granted from the queue, overlap)"], 1000);
+  EXPECT_GT(tally["(suspended)"], 300);
   for (const Step& step : all_steps()) EXPECT_GT(tally[step.name], 0) << step.name;
 }
 

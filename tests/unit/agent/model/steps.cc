@@ -26,7 +26,14 @@ Demand any_demand(Model& model) {
   } else if (dice.one_in(10)) {
     demand.gpu_count = dice.between(1, model.machine.gpus.size());
   }
+  if (dice.one_in(5)) demand.priority = dice.one_of<Priority>({Priority::kLow, Priority::kHigh});
   return demand;
+}
+
+void opt_in(Demand& demand, Dice& dice) {
+  if (demand.mode == Mode::kOverlap || !dice.one_in(3)) return;
+  demand.suspendable = true;
+  if (!dice.one_in(3)) demand.suspend_idle = 1ms + dice.up_to(500ms);
 }
 
 bool request(Model& model) {
@@ -34,7 +41,9 @@ bool request(Model& model) {
   Dice& dice = model.dice;
   JobOptions options{.uid = geteuid() + dice.between(0, 2), .is_lease = dice.one_in(6)};
   if (!dice.one_in(3)) options.wait = dice.one_in(3) ? dice.up_to(5s) : kForever;
-  const Job& job = model.machine.submit(any_demand(model), options);
+  Demand demand = any_demand(model);
+  if (!options.is_lease) opt_in(demand, dice);
+  const Job& job = model.machine.submit(demand, options);
   log("* {} asks for {}", job.name(), describe(job.request().demand));
   return true;
 }
@@ -63,6 +72,27 @@ bool stop(Model& model) {
   if (job == nullptr) return false;
   log("* {} is to be stopped", job->name());
   job->stop();
+  return true;
+}
+
+bool may_be_suspended(const Job& job) { return job.is_running() && job.slice().suspendable; }
+
+bool suspend(Model& model) {
+  Job* job = model.any_job(may_be_suspended);
+  if (job == nullptr) return false;
+  log("* {} is to be suspended", job->name());
+  job->suspend();
+  return true;
+}
+
+bool resume(Model& model) {
+  Job* job = model.any_job([](const Job& one) { return may_be_suspended(one) && !one.has_room(); });
+  if (job == nullptr) return false;
+  log("* {} is to be resumed", job->name());
+  const FakeCallerPtr caller =
+      job->resume(model.dice.one_of<std::optional<Milliseconds>>({{}, 1s, kForever}));
+  if (model.dice.one_in(4))
+    model.undo_within(1s, [&model, caller] { caller->hang_up(model.machine.loop); });
   return true;
 }
 
@@ -98,9 +128,31 @@ bool allocate(Model& model) {
 
 bool free_memory(Model& model) {
   const Job* job = model.any_job([](const Job& one) { return one.cuda() != nullptr; });
-  if (job == nullptr) return false;
+  if (job == nullptr || !job->cuda()->call()) return false;
   log("* {} frees its memory", job->name());
   job->cuda()->free_all_but_contexts();
+  return true;
+}
+
+bool make_moving_awkward(Model& model) {
+  const Job* job =
+      model.any_job([](const Job& one) { return may_be_suspended(one) && one.cuda(); });
+  if (job == nullptr) return false;
+  CudaProcess& process = *job->cuda();
+  process.move_time = model.dice.up_to(model.dice.one_in(4) ? 5s : 50ms);
+  process.drain_time = model.dice.up_to(model.dice.one_in(4) ? kLongestDrain : 30ms);
+  process.checkpoint_error = model.dice.one_in(4) ? 304 : 0;
+  process.is_busy = model.dice.one_in(4);
+  log("* {} moves in {} ms, drains for {} ms{}{}", job->name(), process.move_time.count(),
+      process.drain_time.count(), process.checkpoint_error != 0 ? ", will fail to leave" : "",
+      process.is_busy ? ", and is busy" : "");
+  return true;
+}
+
+bool run_out_of_host_memory(Model& model) {
+  log("* the host's memory runs low");
+  model.machine.host_memory = 2 * kGiB;
+  model.undo_within(3s, [&model] { model.machine.host_memory = 1024 * kGiB; });
   return true;
 }
 
@@ -264,12 +316,16 @@ constexpr Step kSteps[] = {
     {"give up", 60, give_up},
     {"resize", 80, resize},
     {"stop", 10, stop},
+    {"suspend", 30, suspend},
+    {"resume", 40, resume},
     {"ask", 40, ask},
     {"run dry", 5, run_dry},
     {"reconfigure", 3, reconfigure},
 
     {"allocate", 600, allocate},
     {"free memory", 40, free_memory},
+    {"make moving awkward", 80, make_moving_awkward},
+    {"run out of host memory", 3, run_out_of_host_memory},
     {"die", 400, die},
     {"leave a process behind", 30, leave_a_process_behind},
 

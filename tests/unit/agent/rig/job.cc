@@ -56,6 +56,7 @@ void Job::take_answer() {
 
 void Job::keep_up() {
   if (is_asking()) take_answer();
+  if (cuda_) cuda_->keep_up();
   if (was_told_to_stop_ && is_running() && leader_ && !leader_->is_alive()) end();
   if (!release_ || !release_->answer()) return;
   release_ = release_->answer_if<protocol::Done>() != nullptr
@@ -63,19 +64,32 @@ void Job::keep_up() {
                  : machine_.call(release_->call(), Machine::kAdministrator, kRetryPause);
 }
 
+// One that may be suspended learns whether it is only when it starts CUDA.
+bool Job::has_room() const {
+  return is_running() && (cuda_ ? cuda_->has_room() : !slice_.suspendable);
+}
+
+FakeCallerPtr Job::suspend() { return machine_.call(protocol::Suspend{name()}); }
+
+FakeCallerPtr Job::resume(std::optional<Milliseconds> wait) {
+  return machine_.call(protocol::Resume{name(), wait});
+}
+
 Bytes Job::allowance(std::size_t position) const {
-  if (!is_running()) return 0;
+  if (!has_room()) return 0;
   if (!cuda_) return slice_.grants[position].memory;
+  if (cuda_->is_away()) return std::max(cuda_->limit(position), cuda_->charged(position));
   return std::max<Bytes>(0, cuda_->limit(position) - cuda_->charged(position));
 }
 
 bool Job::start_cuda(Milliseconds delay) {
-  if (!cuda_ && is_running()) cuda_ = CudaProcess::start(slice_, machine_.gpus, delay);
+  if (!cuda_ && is_running())
+    cuda_ = CudaProcess::start(slice_, machine_.gpus, machine_.loop, delay);
   return cuda_ != nullptr;
 }
 
 bool Job::allocate(Bytes amount, Milliseconds delay) {
-  if (!start_cuda(delay)) return false;
+  if (!start_cuda(delay) || !cuda_->call()) return false;
   for (std::size_t position = 0; position < gpus_.size(); ++position) {
     cuda_->allocate(position, std::min(amount, allowance(position)), delay);
   }

@@ -45,6 +45,7 @@ class Job {
   int gpu(std::size_t position = 0) const { return gpus_.at(position); }
   pid_t mps_server() const { return mps_server_; }  // that its GPU had at the grant, if it uses MPS
 
+  bool has_room() const;
   // What it may still take there. The ledger has the say, if the job has it open.
   Bytes allowance(std::size_t position) const;
   CudaProcess* cuda() const { return cuda_.get(); }
@@ -57,6 +58,8 @@ class Job {
   void end(Milliseconds drain = 0ms);  // or, if it is still asking, gives up
   void end_command_only();
   FakeCallerPtr stop();  // as `gpuslice stop` does
+  FakeCallerPtr suspend();
+  FakeCallerPtr resume(std::optional<Milliseconds> wait = std::nullopt);
 
   // Acts on what has happened since the last call.
   void keep_up();

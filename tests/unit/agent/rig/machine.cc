@@ -62,6 +62,10 @@ bool Machine::start_agent() {
                              .config_file = config_file(),
                              .for_all_users = true,
                              .descriptors = 1024,
+                             .measure_host =
+                                 [this](const auto&) {
+                                   return HostRoom{host_memory, "the host"};
+                                 },
                              .keeps_accounts = keeps_accounts_};
   const auto make_enforcers = [this](const Node& node) {
     agents_slices_ = &node.slices;

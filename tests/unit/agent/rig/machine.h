@@ -66,6 +66,7 @@ class Machine {
   const TemporaryDirectory directory;
   const StateDirectory state{directory.path() + "/state"};
   std::list<Job> jobs;
+  Bytes host_memory = 1024 * kGiB;  // that is free
 
  private:
   struct Call {

@@ -22,7 +22,7 @@ void no_gpu_is_overbooked(Machine& machine) {
     Bytes memory = gpu.taken() - std::min(gpu.draining(), kUnseenDrain);
     Compute compute = 0;
     for (const Job& job : machine.jobs) {
-      for (std::size_t i = 0; job.is_running() && i < job.slice().grants.size(); ++i) {
+      for (std::size_t i = 0; job.has_room() && i < job.slice().grants.size(); ++i) {
         if (job.gpu(i) != index) continue;
         memory += job.allowance(i);
         compute += job.slice().grants[i].compute;

@@ -1,0 +1,417 @@
+#include "agent/lifecycle/suspender.h"
+
+#include "policy/offer.h"
+#include "policy/residue.h"
+
+namespace gpuslice {
+namespace {
+
+using ledger::Goal, ledger::ProcessUsage, ledger::Stance;
+
+// A process may be in cuInit when the order comes, and has no thread to hear it until then.
+constexpr Milliseconds kTimeToHear = 10s;
+constexpr Milliseconds kTimeToHalt = 60s;  // for the work that it has queued
+// Left to the host after a checkpoint, since the figure of what is available is an estimate.
+constexpr Bytes kHostMargin = 256 * kMiB;
+
+template <typename Predicate>
+const ProcessUsage* any_process(const RunningSlice& running, const Predicate& matches) {
+  const auto found = std::ranges::find_if(running.attached(), matches);
+  return found != running.attached().end() ? &*found : nullptr;
+}
+
+// One that is not done with the order in force.
+const ProcessUsage* laggard_of(const RunningSlice& running) {
+  return any_process(running, [&](const ProcessUsage& process) {
+    return process.answer.order != running.order() || process.answer.is_final == 0;
+  });
+}
+
+const ProcessUsage* failed_process_of(const RunningSlice& running) {
+  return any_process(running, [&](const ProcessUsage& process) {
+    return process.answer.order == running.order() && process.answer.error != 0;
+  });
+}
+
+bool is_off_its_gpus(const ProcessUsage& process) {
+  const Stance stance = process.answer.stance;
+  return stance == Stance::kLeaving || stance == Stance::kAway || stance == Stance::kReturning;
+}
+
+bool is_leaving_its_gpus(const RunningSlice& running) {
+  return running.is(SliceState::kSuspending) && running.order().goal() == Goal::kLeave;
+}
+
+Error cannot_suspend(const RunningSlice& running, const std::string& why, Code code,
+                     const std::string& next_step = "it runs on as before") {
+  return {code, fmt::format("{} cannot be suspended: {}", running.slice().name, why), next_step};
+}
+
+// Why the order in force will not be carried out, if that is known.
+std::optional<Error> setback_of(const RunningSlice& running, Milliseconds waited) {
+  if (const ProcessUsage* process = failed_process_of(running)) {
+    const bool is_leaving = running.order().goal() == Goal::kLeave;
+    return cannot_suspend(
+        running,
+        fmt::format("the driver would not {} process {} (CUDA error {})",
+                    is_leaving ? "checkpoint" : "lock", process->pid, process->answer.error),
+        Code::kGpuFault);
+  }
+  for (const ProcessUsage& process : running.attached()) {
+    const bool has_heard = process.answer.order == running.order();
+    if (has_heard && process.answer.is_final != 0) continue;
+    const bool is_halting = has_heard && process.answer.stance == Stance::kHalting;
+    const bool is_moving =
+        process.answer.stance == Stance::kLeaving || process.answer.stance == Stance::kReturning;
+    if (waited < (is_moving    ? protocol::kLongestMove / 2
+                  : is_halting ? kTimeToHalt
+                               : kTimeToHear)) {
+      continue;
+    }
+    const char* what = is_moving    ? "is still being moved by the driver"
+                       : is_halting ? "still has work on the GPU"
+                                    : "has not answered, and may be stopped,";
+    return cannot_suspend(
+        running, fmt::format("process {} {} after {}", process.pid, what, format_duration(waited)),
+        Code::kTimeout);
+  }
+  return std::nullopt;
+}
+
+// Why a restore might find too little memory. It could not be repeated, and the job would be lost.
+std::optional<std::string> why_not_free(const RunningSlice& running,
+                                        std::span<const GpuState> gpu_states) {
+  const Slice& slice = running.slice();
+  for (std::size_t i = 0; i < slice.grants.size(); ++i) {
+    const auto gpu_state = std::ranges::find(gpu_states, slice.grants[i].gpu, &GpuState::gpu);
+    if (gpu_state == gpu_states.end()) return slice.grants[i].gpu.text + " to be found";
+    if (!gpu_state->fault.empty()) return fmt::format("GPU {} to be healthy", gpu_state->index);
+    Bytes room = usable_memory(*gpu_state);
+    for (const Tenant& tenant : gpu_state->tenants) {
+      // A request that is being got ready has been promised nothing yet.
+      if (tenant.id != slice.id && tenant.id != Tenant::kNoSliceYet) room -= tenant.memory;
+    }
+    // If a program outside gpuslice has taken some of the slice, what the job holds must do.
+    const Bytes needed =
+        std::max(running.occupancy[i].charged, std::min(running.memory_held(i), room - kNvmlNoise));
+    if (room - gpu_state->draining < needed) {
+      return fmt::format("{} to be free on GPU {}", format_size(needed), gpu_state->index);
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+Suspender::Suspender(Loop& loop, RunningSlices& slices, MeasureHost measure_host,
+                     OnSuspended on_suspended, Callback wake)
+    : loop_(loop),
+      slices_(slices),
+      measure_host_(std::move(measure_host)),
+      on_suspended_(std::move(on_suspended)),
+      wake_(std::move(wake)) {}
+
+Suspender::Move& Suspender::move_of(const RunningSlice& running) {
+  return moves_.try_emplace(running.slice().id, Move{loop_.now()}).first->second;
+}
+
+void Suspender::give(RunningSlice& running, Goal goal) {
+  running.give_order(goal);
+  move_of(running).step_began = loop_.now();
+  if (running.attached().empty()) wake_();  // Otherwise their answers do.
+}
+
+// Going out.
+
+void Suspender::suspend(RunningSlice& running, const CallerPtr& caller) {
+  const std::string& name = running.slice().name;
+  if (running.is(SliceState::kSuspended)) {
+    running.store_suspension(SliceState::kSuspended, /*until_resumed=*/true);
+    caller->reply(
+        protocol::Done{{name + " is suspended already, and stays so until it is resumed"}});
+  } else {
+    if (const auto hindrance = running.why_not_suspendable()) throw Error(*hindrance);
+    begin(running, /*until_resumed=*/true, "as asked");
+    move_of(running).suspenders.push_back(caller);
+  }
+  for (const Resumer& resumer : std::exchange(move_of(running).resumers, {})) {
+    resumer.caller->fail(Error(Code::kExists, name + " has been suspended again"));
+  }
+  wake_();
+}
+
+void Suspender::evict(const Victim& victim, const std::string& for_whom) {
+  RunningSlice& running = *slices_.find(victim.id);
+  begin(running, /*until_resumed=*/false,
+        fmt::format("for {}{}", for_whom, victim.is_idle ? ", since it is idle" : ""));
+  move_of(running).is_for_idleness = victim.is_idle;
+}
+
+void Suspender::begin(RunningSlice& running, bool until_resumed, const std::string& why) {
+  running.store_suspension(SliceState::kSuspending, until_resumed);
+  log("{}: suspending, {}", running.slice().name, why);
+  Move& move = move_of(running);
+  move.is_for_idleness = false;
+  move.all_away_at.reset();
+  if (running.order().goal() == Goal::kRun) {
+    failure_of([&] { give(running, Goal::kHalt); });  // or else the next round does
+  } else {
+    wake_();
+  }
+}
+
+void Suspender::take_answers() {
+  forget_the_ended();
+  for (RunningSlice& running : slices_) {
+    if (!running.slice().suspendable || !running.ledger() || !running.has_read_answers()) continue;
+    // One slice's trouble must not hold up the rest, and the next round tries again.
+    log_failure(failure_of([&] {
+      const Goal goal = running.order().goal();
+      if (running.is(SliceState::kSuspending)) return go_on_suspending(running);
+      if (running.is(SliceState::kResuming))
+        return goal == Goal::kRun ? await_return(running) : void();
+      const Goal wanted = running.suspension() ? Goal::kLeave : Goal::kRun;
+      if (goal != wanted) running.give_order(wanted);  // The job can write over it.
+    }));
+  }
+}
+
+void Suspender::go_on_suspending(RunningSlice& running) {
+  const Goal goal = running.order().goal();
+  if (goal != Goal::kHalt && goal != Goal::kLeave) return give(running, Goal::kHalt);
+  // Once its processes have been told to leave, only a failure is worth turning back for.
+  const bool can_be_called_off = goal == Goal::kHalt || !running.usage().intact;
+  std::optional<Error> setback = can_be_called_off ? running.why_not_suspendable() : std::nullopt;
+  if (!setback) setback = setback_of(running, loop_.since(move_of(running).step_began));
+  if (setback) {
+    running.residence.spare(loop_.now());
+    return turn_back(running, *setback);
+  }
+  goal == Goal::kHalt ? await_halt(running) : await_departure(running);
+}
+
+void Suspender::await_halt(RunningSlice& running) {
+  const Move& move = move_of(running);
+  if (move.is_for_idleness && !running.idle_time_over_threshold()) {
+    return turn_back(running, cannot_suspend(running, "it is at work again", Code::kUnavailable));
+  }
+  if (laggard_of(running) == nullptr && !move.is_measuring_host) measure_host(running);
+}
+
+// Only now, since a job that has halted takes no more of a GPU's memory.
+void Suspender::measure_host(RunningSlice& running) {
+  const auto room = std::make_shared<HostRoom>();
+  const auto measure = [room, how = measure_host_, processes = running.known_processes()] {
+    *room = how(processes);
+  };
+  const auto act = [this, room, id = running.slice().id,
+                    order = running.order()](const Failure& failure) {
+    RunningSlice* halted = slices_.find(id);
+    if (halted == nullptr || !halted->suspension()) return;
+    move_of(*halted).is_measuring_host = false;
+    if (!halted->is(SliceState::kSuspending) || halted->order() != order) return wake_();
+    if (!failure) return log_failure(failure_of([&] { leave_if_host_has_room(*halted, *room); }));
+    halted->residence.spare(loop_.now());
+    turn_back(*halted, cannot_suspend(*halted, failure->cause(), failure->code()));
+  };
+  move_of(running).is_measuring_host = true;
+  loop_.in_background(measure, act);
+}
+
+void Suspender::leave_if_host_has_room(RunningSlice& running, const HostRoom& room) {
+  const Bytes needed = running.memory_charged();
+  if (needed > 0 && needed + kHostMargin > room.free) {
+    running.residence.spare(loop_.now());
+    const std::string why = fmt::format(
+        "it needs {} of host memory and {} to spare, and {} has {} free", format_size(needed),
+        format_size(kHostMargin), room.where, format_size(room.free));
+    return turn_back(running, cannot_suspend(running, why, Code::kNoCapacity));
+  }
+  // What other jobs are copying now may not show yet. If that matters, a later round measures
+  // again.
+  Bytes coming = 0;
+  for (const RunningSlice& other : slices_) {
+    if (is_leaving_its_gpus(other)) coming += other.memory_charged();
+  }
+  if (needed == 0 || needed + coming + kHostMargin <= room.free) give(running, Goal::kLeave);
+}
+
+void Suspender::await_departure(RunningSlice& running) {
+  if (laggard_of(running) != nullptr) return;
+  Move& move = move_of(running);
+  if (!move.all_away_at) move.all_away_at = loop_.now();
+  // NVML can go on listing a process for a moment, and gives no event when it stops.
+  const Milliseconds waited = loop_.since(*move.all_away_at);
+  const auto is_listed = [](const SliceOccupancy& found) { return found.held > 0; };
+  if (std::ranges::any_of(running.occupancy, is_listed) && waited < Residue::kSettleTime) {
+    poll_timer_ = loop_.after(std::clamp<Milliseconds>(waited / 8, 1ms, 25ms), wake_);
+    return;
+  }
+  move.trip = loop_.since(move.step_began);
+  running.note_suspension(SliceState::kSuspended);
+  on_suspended_(running);
+  const std::string note = fmt::format("{}: suspended, with {} in host memory",
+                                       running.slice().name, format_size(running.memory_charged()));
+  log("{}", note);
+  for (const CallerPtr& caller : std::exchange(move.suspenders, {})) {
+    caller->reply(protocol::Done{{note}});
+  }
+}
+
+// The slice has kept its room, so it needs no admission.
+void Suspender::turn_back(RunningSlice& running, const Error& why) {
+  log("{}", why.cause());
+  running.note_suspension(SliceState::kResuming);
+  for (const CallerPtr& caller : std::exchange(move_of(running).suspenders, {})) caller->fail(why);
+  wake_();
+}
+
+// Coming back.
+
+void Suspender::resume(RunningSlice& running, std::optional<Milliseconds> wait,
+                       const CallerPtr& caller) {
+  if (!running.suspension()) {
+    return caller->reply(protocol::Done{{running.slice().name + " is not suspended"}});
+  }
+  move_of(running).resumers.push_back({caller, wait, loop_.in(wait.value_or(0ms))});
+  caller->tell({.reason = "it is being brought back", .is_moving = true});
+  caller->on_hang_up(wake_);
+  wake_();
+}
+
+bool Suspender::wants_room(const RunningSlice& running) const {
+  if (!running.is(SliceState::kSuspended)) return false;
+  const auto move = moves_.find(running.slice().id);
+  const auto is_there = [](const Resumer& resumer) { return resumer.caller->is_connected(); };
+  if (move != moves_.end() && std::ranges::any_of(move->second.resumers, is_there)) return true;
+  const bool is_calling = any_process(running, &ProcessUsage::is_calling) != nullptr;
+  // A job that is told to end may need its GPU to save its work, or only to get through exit().
+  if (running.state() == SliceState::kStopping) return is_calling;
+  return !running.suspension()->until_resumed && (is_calling || !running.slice().suspend_idle);
+}
+
+void Suspender::note_waiting(RunningSlice& running, const std::string& reason, bool is_blocked) {
+  Move& move = move_of(running);
+  move.waiting_for = reason;
+  std::erase_if(move.resumers, [&](Resumer& resumer) {
+    if (!is_blocked || !loop_.has_reached(resumer.give_up_at)) {
+      const bool is_news = std::exchange(resumer.told, reason) != reason;
+      if (is_news) resumer.caller->tell({.reason = reason, .is_moving = !is_blocked});
+      return !resumer.caller->is_connected();
+    }
+    resumer.caller->fail(
+        resumer.wait
+            ? Error(Code::kNoCapacity,
+                    fmt::format("gave up after {}: {}", format_duration(*resumer.wait), reason),
+                    "it stays suspended; wait longer")
+            : Error(Code::kNoCapacity, reason, "it stays suspended; add --wait to queue"));
+    wake_();
+    return true;
+  });
+}
+
+void Suspender::admit(RunningSlice& running, const Plan& plan) {
+  // A whole GPU is whatever is usable there now.
+  if (running.slice().whole) running.amend([&](Slice& slice) { slice.grants = plan.grants; });
+  running.store_suspension(SliceState::kResuming, /*until_resumed=*/false);
+  running.residence.note_admitted(slices_.next_id());
+  Move& move = move_of(running);
+  move.waiting_for.clear();
+  for (const Resumer& resumer : move.resumers) {
+    resumer.caller->tell({.reason = "it is being brought back", .is_moving = true});
+  }
+  log("{}: resuming", running.slice().name);
+}
+
+void Suspender::bring_back(std::span<const GpuState> gpu_states, bool is_room_wanted) {
+  std::optional<Moment> next_idle;
+  for (RunningSlice& running : slices_) {
+    if (running.is(SliceState::kResuming) && running.order().goal() != Goal::kRun) {
+      log_failure(failure_of([&] { restore_if_there_is_room(running, gpu_states); }));
+    }
+    if (const auto& threshold = running.slice().suspend_idle; threshold && !running.suspension()) {
+      const Moment idle_at = running.residence.idle_at(*threshold);
+      if (!loop_.has_reached(idle_at)) next_idle = std::min(idle_at, next_idle.value_or(idle_at));
+    }
+  }
+  // However short a busy job's threshold is, its processes say how they do only so often.
+  constexpr Milliseconds kLeastPause = 20ms;
+  idle_timer_ = next_idle && is_room_wanted
+                    ? loop_.at(std::max(*next_idle, loop_.in(kLeastPause)), wake_)
+                    : nullptr;
+}
+
+void Suspender::restore_if_there_is_room(RunningSlice& running,
+                                         std::span<const GpuState> gpu_states) {
+  if (!running.ledger() || !running.has_read_answers()) return;
+  Move& move = move_of(running);
+  // A process that is leaving must get there first, or it could restore into memory of its own
+  // that the driver has yet to free.
+  const bool is_intact = running.usage().intact;
+  if (is_intact && running.order().goal() == Goal::kLeave && laggard_of(running) != nullptr) return;
+  const auto must_be_restored = [](const ProcessUsage& process) {
+    return is_off_its_gpus(process) && process.memory != decltype(process.memory){};
+  };
+  if (!is_intact || any_process(running, must_be_restored) != nullptr) {
+    if (const auto hitch = why_not_free(running, gpu_states)) {
+      move.waiting_for = *hitch;
+      if (std::ranges::any_of(gpu_states, &GpuState::draining))
+        poll_timer_ = loop_.after(25ms, wake_);
+      return;
+    }
+  }
+  move.waiting_for.clear();
+  give(running, Goal::kRun);
+}
+
+void Suspender::await_return(RunningSlice& running) {
+  if (any_process(running, is_off_its_gpus) != nullptr) return;
+  const Move move = std::move(move_of(running));
+  moves_.erase(running.slice().id);
+  running.note_suspension(std::nullopt);
+  const std::string& name = running.slice().name;
+  const ProcessUsage* lost = any_process(
+      running, [](const ProcessUsage& process) { return process.answer.stance == Stance::kLost; });
+  if (lost != nullptr) {
+    running.note_incident(
+        fmt::format("the driver could not bring process {} back to the GPU (CUDA error {})",
+                    lost->pid, lost->answer.error));
+  }
+  if (move.trip > 0ms)
+    running.residence.note_back(loop_.now(), move.trip + loop_.since(move.step_began));
+  log("{}: {}", name, lost != nullptr ? running.slice().incident : "running again");
+  for (const Resumer& resumer : move.resumers) {
+    if (lost == nullptr) {
+      resumer.caller->reply(protocol::Done{{name + ": running again"}});
+    } else {
+      resumer.caller->fail(Error(Code::kGpuFault, running.slice().incident,
+                                 "its CUDA calls fail from now on; start the job again"));
+    }
+  }
+}
+
+void Suspender::forget_the_ended() {
+  std::erase_if(moves_, [&](const auto& entry) {
+    if (slices_.find(entry.first) != nullptr) return false;
+    const Error ended(Code::kNotFound, "the job has ended", "see 'gpuslice ls --all'");
+    for (const CallerPtr& caller : entry.second.suspenders) caller->fail(ended);
+    for (const Resumer& resumer : entry.second.resumers) resumer.caller->fail(ended);
+    return true;
+  });
+}
+
+std::optional<std::string> Suspender::what_keeps(const RunningSlice& running) const {
+  if (!running.suspension()) return std::nullopt;
+  const auto move = moves_.find(running.slice().id);
+  const std::string hitch = move != moves_.end() ? move->second.waiting_for : "";
+  if (running.is(SliceState::kSuspending)) {
+    return is_leaving_its_gpus(running) ? "its memory to be copied to the host"
+                                        : "its work on the GPU to end";
+  }
+  if (running.is(SliceState::kResuming))
+    return hitch.empty() ? "its memory to be copied back" : hitch;
+  if (wants_room(running)) return hitch.empty() ? "room" : fmt::format("room ({})", hitch);
+  return running.suspension()->until_resumed ? "'gpuslice resume'" : "its next CUDA call";
+}
+
+}  // namespace gpuslice
