@@ -85,10 +85,11 @@ class Commentary {
     write_remark(stream_, terminal_.cut(line, terminal_.columns - 1));
   }
 
-  void end(const Finding& finding) {
+  void end(const Finding& finding, bool may_be_skipped) {
     constexpr std::string_view kStyles[] = {"32", "1;31", "33"};
     const auto verdict = static_cast<std::size_t>(finding.verdict);
     ++counts_.at(verdict);
+    is_incomplete_ = is_incomplete_ || (finding.verdict == Verdict::kSkip && !may_be_skipped);
     const std::size_t tries = finding.earlier_tries.size() + 1;
     say(fmt::format("  {}  {:<11}  {}{}",
                     terminal_.styled(name_of(finding.verdict), kStyles[verdict]), finding.check,
@@ -102,13 +103,14 @@ class Commentary {
       say("Try 'gpuslice doctor'. For a bug report, attach the output of 'gpuslice selftest "
           "--json'.");
     }
-    return failed > 0 ? kSomeFailed : skipped > 0 ? kSomeSkipped : 0;
+    return failed > 0 ? kSomeFailed : is_incomplete_ ? kSomeSkipped : 0;
   }
 
  private:
   int stream_;
   Terminal terminal_;
   std::array<int, 3> counts_{};
+  bool is_incomplete_ = false;
 };
 
 int run_selftest(const Selftest& options) {
@@ -128,7 +130,7 @@ int run_selftest(const Selftest& options) {
       Examination examination(gpu, options.duration);
       for (const Check& check : checks) {
         commentary.begin(check);
-        commentary.end(examination.run(check));
+        commentary.end(examination.run(check), check.is_opt_in && options.checks.empty());
       }
       reports.push_back(examination.report());
     }

@@ -70,6 +70,8 @@ int run_command(int argc, char** argv) {
                "keep printing the monotonic clock's seconds and the kernels finished");
   app.add_flag("--steps", workload.steps,
                "wait for each batch, and print the monotonic clock's seconds at its start and end");
+  app.add_flag("--verify", workload.verifies,
+               "fill the memory, wait for SIGUSR1, and fail unless it holds the same bytes");
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

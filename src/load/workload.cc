@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
 #include <random>
 #include <thread>
+#include <vector>
 
 #include "load/driver.h"
 
@@ -199,14 +201,50 @@ void run_kernels(const Workload& workload) {
              1000 * seconds(workload.kernel_time), elapsed, 100 * busy / elapsed);
 }
 
+// Calls `visit` with each part of the memory and what belongs there, which is the same every time.
+template <typename Visit>
+void for_each_part(Bytes size, const Visit& visit) {
+  std::mt19937_64 random;  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::vector<uint64_t> words(kMiB / sizeof(uint64_t));
+  for (Bytes offset = 0; offset < size; offset += kMiB) {
+    std::ranges::generate(words, std::ref(random));
+    visit(offset, std::string_view(reinterpret_cast<const char*>(words.data()),
+                                   std::min(kMiB, size - offset)));
+  }
+}
+
+void verify(uint64_t address, Bytes size, const sigset_t& go_on) {
+  const Function write("cuMemcpyHtoD_v2");
+  const Function read("cuMemcpyDtoH_v2");
+  for_each_part(size, [&](Bytes offset, std::string_view bytes) {
+    write(address + offset, bytes.data(), bytes.size());
+  });
+  fmt::print("filled\n");
+  int signal = 0;
+  sigwait(&go_on, &signal);
+  fmt::print("reading\n");
+  for_each_part(size, [&](Bytes offset, std::string_view bytes) {
+    std::string found(bytes.size(), '\0');
+    read(found.data(), address + offset, found.size());
+    if (found == bytes) return;
+    throw Error(Code::kGpuFault, fmt::format("the memory has changed, in MiB {}", offset / kMiB));
+  });
+  fmt::print("unchanged\n");
+}
+
 }  // namespace
 
 void run(const Workload& workload) {
+  sigset_t go_on;
+  sigemptyset(&go_on);
+  sigaddset(&go_on, SIGUSR1);
+  if (workload.verifies) sigprocmask(SIG_BLOCK, &go_on, nullptr);  // before the driver has threads
   open_device(workload.device);
   if (workload.memory > 0) {
     uint64_t address = 0;
     Function("cuMemAlloc_v2")(&address, workload.memory);
     fmt::print("allocated {}\n", format_size(workload.memory));
+    if (workload.verifies) verify(address, workload.memory, go_on);
   }
   if (workload.kernels != 0) run_kernels(workload);
 }

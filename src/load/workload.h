@@ -26,6 +26,7 @@ struct Workload {
   std::chrono::nanoseconds period{};     // Batches arrive about this often, as requests do.
   bool steps = false;                    // Wait for each batch, and say when it began and ended.
   bool progress = false;
+  bool verifies = false;  // Fill the memory, wait for SIGUSR1, and see that it is unchanged.
 };
 
 // Prints what it sees and does. Throws an Error that names the first CUDA call to fail.

@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <cmath>
+#include <csignal>
 #include <cstdlib>
 #include <list>
 
@@ -100,6 +101,8 @@ std::span<const Check> all_checks() {
       {"view", "CUDA and NVML show a job its slice as the GPU", &Examination::check_view},
       {"time-shares", "jobs in mode isolated get their shares of time",
        &Examination::check_time_shares},
+      {"suspend", "a job's memory is the same after it is suspended and resumed",
+       &Examination::check_suspend, true},
       {"mps", "a job in mode overlap attaches to MPS", &Examination::check_mps},
       {"sm-shares", "jobs in mode overlap get their shares of SMs", &Examination::check_sm_shares},
       {"throughput", "four small jobs do more overlapped than taking turns",
@@ -205,6 +208,42 @@ void Examination::check_view() {
                                        join(words(nvml.out + nvml.err, "\n"), ", ")));
   }
   conclude(true, fmt::format("in a {0} slice, CUDA and NVML show a GPU of {0}", cap));
+}
+
+void Examination::check_suspend() {
+  constexpr Bytes kFilled = 64 * kMiB;
+  const auto has_said = [](const char* word) {
+    return
+        [word](const Load::Output& output) { return output.words.find(word) != std::string::npos; };
+  };
+  Demand wanted = demand(Mode::kIsolated, kRoomForAContext);
+  wanted.suspendable = true;
+  Load job(wanted, fmt::format("--memory {}M --verify --kernels 1", kFilled / kMiB),
+           finding_.programs);
+  job.wait_until(has_said("filled"), "fill its memory");
+  const double began = seconds_now();
+  try {
+    Client().suspend(job.slice().name);
+  } catch (const Error& error) {
+    if (error.code() == Code::kInvalid) throw Skipped{error.cause()};  // an old driver, or MIG
+    throw;
+  }
+  const double out = finding_.figures["seconds_out"] = seconds_now() - began;
+  // Of a suspended job, that is NVML's figure.
+  if (const Bytes left =
+          Client().status({.name = job.slice().name}).slices.at(0).gpus.at(0).memory_used) {
+    return conclude(false, fmt::format("a suspended job still holds {}", format_size(left)));
+  }
+
+  kill(job.pid(), SIGUSR1);
+  job.wait_until(has_said("reading"), "run on the CPU while it was suspended");
+  const double resumed = seconds_now();
+  Client().resume({job.slice().name});
+  const double in = finding_.figures["seconds_in"] = seconds_now() - resumed;
+  job.wait_until(has_said("unchanged"), "find its memory as it had left it");
+  job.wait_for_success(0s);
+  conclude(true, fmt::format("{} of random bytes were the same after {:.2f} s out and {:.2f} s in",
+                             format_size(kFilled), out, in));
 }
 
 void Examination::check_mps() {

@@ -14,6 +14,7 @@ struct Check {
   std::string_view name;
   std::string_view claim;
   void (Examination::*run)();
+  bool is_opt_in = false;  // A machine that lacks the feature is sound all the same.
 };
 
 // In the order in which to run them.
@@ -35,6 +36,7 @@ class Examination {
 
   void check_cap();
   void check_view();
+  void check_suspend();
   void check_mps();
   void check_sm_shares();
   void check_time_shares();

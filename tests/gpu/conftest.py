@@ -10,7 +10,7 @@ from report import Report
 
 # What matters most comes first, since tests that would start after the time limit are skipped. What
 # NVIDIA does not document comes last.
-ORDER = ["cap", "view", "mps", "shares", "patterns", "pytorch", "jax_cupy", "speed"]
+ORDER = ["cap", "view", "mps", "shares", "patterns", "pytorch", "jax_cupy", "speed", "suspend"]
 ORDER += ["memory_facts", "time_facts", "mps_facts", "checkpoint_facts"]
 TIME_TO_CLEAR_UP = 30
 

@@ -10,7 +10,7 @@ import pytest
 from support import BIN, BUILD, LIB, NOBODY, GiB, require_root, wait_until
 from support.agent import Agent, hold, ls, on_gpu, run, slices
 
-CHECKS = ["cap", "view", "time-shares", "mps", "sm-shares", "throughput", "stop"]
+CHECKS = ["cap", "view", "time-shares", "suspend", "mps", "sm-shares", "throughput", "stop"]
 
 
 def selftest(box, only, program="gpuslice", **how):
@@ -73,6 +73,16 @@ def test_a_check_fails_when_its_mechanism_is_broken(machine, broken, check, brea
     assert (status, verdicts(checks)) == (1, {check: "fail"})
     assert detail in checks[check]["detail"]
     wait_until(lambda: not ls(box)["slices"], "its slices to go")
+
+
+def test_the_round_trip_fails_if_the_bytes_change_and_is_skipped_on_an_old_driver(machine):
+    box = machine(restore_loses_contents=1)
+    status, checks, _ = selftest(box, "suspend")
+    assert status == 1
+    assert "the memory has changed" in checks["suspend"]["detail"]
+    box.set(driver_version=12040)
+    status, checks, _ = selftest(box, "suspend")
+    assert (status, verdicts(checks)) == (3, {"suspend": "skip"})
 
 
 @pytest.mark.parametrize("context", ["500MiB", "700MiB"])
