@@ -81,6 +81,21 @@ constexpr Family<Share> kSliceFamilies[] = {
      [](auto& share) { return ratio(share.grant.compute_used); }},
     {"slice_start_time_seconds", "When the slice was granted, since 1970.",
      [](auto& share) { return exactly(share.slice.started); }},
+    {"slice_priority", "-1 for low, 0 for normal and 1 for high.",
+     [](auto& share) { return exactly(static_cast<int>(share.slice.priority)); }},
+    {"slice_suspended", "1 while the job is in host memory, and holds nothing on the GPU.",
+     [](auto& share) {
+       return when(share.slice.suspendable, exactly(share.slice.state == SliceState::kSuspended));
+     }},
+    {"slice_waiting_for_room", "1 while a suspended job waits in the queue.",
+     [](auto& share) {
+       return when(share.slice.suspendable,
+                   exactly(share.slice.waiting_for.value_or("").starts_with("room")));
+     }},
+    {"slice_idle_seconds", "The time since the job's last GPU work.",
+     [](auto& share) { return share.slice.idle_seconds; }},
+    {"slice_suspensions_total", "Times that the job has been suspended.",
+     [](auto& share) { return when(share.slice.suspendable, exactly(share.slice.suspensions)); }},
     {"slice_warnings", "How many warnings gpuslice ls has about the slice.",
      [](auto& share) { return exactly(share.slice.warnings.size()); }},
 };

@@ -126,9 +126,7 @@ struct Policy {
   // been made there since does not turn it out.
   std::vector<GpuUuid> admitted_to;
   bool may_use_drained = false;  // for a job that began there, and may finish there
-  // For a suspended job, what it needs on each of its GPUs. Of a whole GPU, that is the least.
-  std::vector<Grant> returning;
-  bool is_owed_a_turn = false;  // It wakes on demand, and has waited long enough.
+  bool is_owed_a_turn = false;   // It wakes on demand, and has waited long enough.
 };
 
 }  // namespace gpuslice

@@ -120,11 +120,6 @@ Grant size_on(const Demand& demand, Mode mode, const GpuState& gpu_state, const 
   if (const auto own = demand.sizes.find(gpu_state.gpu.text); own != demand.sizes.end()) {
     return {gpu_state.gpu, own->second.memory, own->second.compute};
   }
-  if (const auto own = std::ranges::find(policy.returning, gpu_state.gpu, &Grant::gpu);
-      own != policy.returning.end()) {
-    const Bytes whole = demand.is_whole_gpu() ? usable_in(mode, true, gpu_state, policy) : 0;
-    return {own->gpu, std::max(own->memory, whole / kMiB * kMiB), own->compute};
-  }
   if (demand.memory) return {gpu_state.gpu, *demand.memory, demand.compute.value_or(0)};
   const Fraction share = demand.share.value_or(Fraction{});
   const Bytes usable = usable_in(mode, demand.is_whole_gpu(), gpu_state, policy);

@@ -1,6 +1,7 @@
 """Suspending with the real library and driver calls. The agent's rules are in tests/unit/agent."""
 
 import os
+import re
 import signal
 import struct
 import subprocess
@@ -246,6 +247,11 @@ def test_an_urgent_job_runs_at_once_and_the_other_comes_back_by_itself(machine):
     job = sleeper(box, "--priority low --suspendable")
     urgent = hold(box, "--memory 15G --priority high").init()
     urgent.alloc(14 * GiB)
-    assert "has 7" in listed(box)["waiting_for"]
+    assert listed(box)["waiting_for"].startswith("room (no room for 12 GiB")
+    for command in "ls", "top":
+        assert "job: suspended, priority low, 1.29 GiB in host" in box.run("gpuslice", command).stdout
+    metrics = box.run("gpuslice", "metrics").stdout
+    for name, value in {"suspended": 1, "waiting_for_room": 1, "priority": -1}.items():
+        assert re.search(f'^gpuslice_slice_{name}{{.*slice="job".*}} {value}$', metrics, re.M)
     urgent.exit()
     assert job.ok("cuMemcpyDtoH_v2", Out("B"), job.address, 1) == 7

@@ -21,13 +21,19 @@ class Nobody final : public Caller {
   Peer peer_;
 };
 
-// The sizes are for people to read. Policy::returning has those of each GPU.
+// A whole GPU is asked for as one again, since what is usable there drifts.
 Request request_to_return(const Slice& slice) {
   Demand demand{.mode = slice.mode, .priority = slice.priority};
-  for (const Grant& grant : slice.grants) demand.gpus.push_back(grant.gpu.text);
-  if (!slice.whole) demand.memory = slice.grants.front().memory;
-  if (const Compute compute = slice.grants.front().compute; !slice.whole && compute != 0) {
-    demand.compute = compute;
+  bool are_alike = true;
+  for (const Grant& grant : slice.grants) {
+    demand.gpus.push_back(grant.gpu.text);
+    if (slice.whole) continue;
+    demand.memory = std::max(grant.memory, demand.memory.value_or(0));
+    if (grant.compute != 0) demand.compute = grant.compute;
+    if (grant.memory != slice.grants.front().memory) are_alike = false;
+  }
+  for (const Grant& grant : slice.grants) {
+    if (!are_alike) demand.sizes[grant.gpu.text] = {grant.memory, grant.compute};
   }
   return {.key = fmt::format("return of {}", slice.id), .name = slice.name, .demand = demand};
 }
@@ -62,10 +68,6 @@ void Admission::enrol_returns() {
 
 void Admission::describe_return(const Return& returning, Policy& policy) const {
   const RunningSlice& running = *slices_.find(returning.slice);
-  policy.returning = running.slice().grants;
-  for (std::size_t i = 0; running.slice().whole && i < policy.returning.size(); ++i) {
-    policy.returning[i].memory = running.occupancy[i].charged;
-  }
   policy.may_use_drained = true;
   policy.is_owed_a_turn =
       running.slice().suspend_idle && loop_.since(returning.asked_at) >= kWaitForTurn;

@@ -312,7 +312,12 @@ void Suspender::note_waiting(RunningSlice& running, const std::string& reason, b
 
 void Suspender::admit(RunningSlice& running, const Plan& plan) {
   // A whole GPU is whatever is usable there now.
-  if (running.slice().whole) running.amend([&](Slice& slice) { slice.grants = plan.grants; });
+  if (running.slice().whole) {
+    running.amend([&](Slice& slice) {
+      for (std::size_t i = 0; i < slice.grants.size(); ++i)
+        slice.grants[i].memory = plan.grants.at(i).memory;
+    });
+  }
   running.store_suspension(SliceState::kResuming, /*until_resumed=*/false);
   running.residence.note_admitted(slices_.next_id());
   Move& move = move_of(running);
