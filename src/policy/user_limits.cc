@@ -34,7 +34,7 @@ std::optional<Error> over_user_limit(const UserLimits& limits, const std::string
                  "ask for less, or let your other jobs end first");
   };
   if (limits.memory && wanted.memory > *limits.memory) {
-    return refuse(format_need(wanted.memory) + " of GPU memory", format_size(*limits.memory));
+    return refuse(format_size(wanted.memory) + " of GPU memory", format_size(*limits.memory));
   }
   if (limits.slices && wanted.slices > *limits.slices) {
     return refuse(fmt::format("{} slices", wanted.slices), std::to_string(*limits.slices));

@@ -62,8 +62,8 @@ Node& find_subcommand(Node& node, const std::vector<std::string>& words, std::si
                               const std::vector<std::string>& known) {
   const std::optional<std::string> meant = likely_meant(word, known);
   throw Error(Code::kInvalid, fmt::format("unknown {} '{}'", kind, word),
-              meant ? fmt::format("did you mean {}?", *meant)
-                    : fmt::format("see '{} --help'", path_of(node.app)));
+              fmt::format("{}see '{} --help'", meant ? "did you mean " + *meant + "? If not, " : "",
+                          path_of(node.app)));
 }
 
 void require_known_command(const Node& node, const std::string& word) {

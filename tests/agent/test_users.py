@@ -128,7 +128,7 @@ def test_advice_is_something_that_the_user_can_do(shared):
     )
     assert "ask an administrator" in refusal(run(box, "--memory 1G --wait", uid=ALICE))
     hold(box, "--memory 1G --name roots")
-    assert "stop" not in refusal(run(box, "--memory 1G --name roots", uid=BOB))
+    run(box, "--memory 1G --name roots", uid=BOB, check=True)
     assert "gpuslice stop" in refusal(run(box, "--memory 1G --name roots"))
 
 
