@@ -125,6 +125,8 @@ def test_a_container_can_keep_its_room_over_a_restart_and_be_suspended(station, 
     station.run("gpuslice", "suspend", "big", check=True)
     assert {name: one["state"] for name, one in slices(station).items()} == {"big": "suspended"}
     station.run("gpuslice", "resume", "big", check=True)
+    engine("kill", "big")
+    wait_until(lambda: slices(station)["big"]["state"] == "kept", "the room to be kept")
     station.run("gpuslice", "stop", "big", check=True)
 
 
