@@ -10,7 +10,7 @@ RUN cmake -S . -B /build -G Ninja && cmake --build /build && cmake --install /bu
 
 FROM debian:12-slim
 RUN apt-get update && \
-    apt-get install -y --no-install-recommends libgrpc++1.51 libprotobuf32 && \
+    apt-get install -y --no-install-recommends libcurl4 libgrpc++1.51 libprotobuf32 && \
     rm -rf /var/lib/apt/lists/*
 COPY --from=build /stage/bin/gpuslice /stage/bin/gpusliced /stage/bin/gpuslice-kubernetes /stage/bin/gpuslice-load /usr/bin/
 COPY --from=build /stage/lib/libgpuslice-quota.so /usr/lib/

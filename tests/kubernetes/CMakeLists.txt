@@ -1,3 +1,4 @@
 if(GPUSLICE_KUBERNETES)
-  add_unit_test(inventory_test SOURCES inventory_test.cc LIBRARIES gpuslice_offers gpuslice_config)
+  add_unit_test(offers_test SOURCES dra_test.cc inventory_test.cc
+    LIBRARIES gpuslice_offers gpuslice_config nlohmann_json::nlohmann_json)
 endif()

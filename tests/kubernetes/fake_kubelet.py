@@ -48,6 +48,7 @@ class Container:
     ids: list[str]
     env: dict[str, str]
     mounts: dict[str, str]  # the host's path for each of the container's
+    answer: Any = None  # all of what the plugin said
 
 
 class Kubelet:
@@ -58,6 +59,7 @@ class Kubelet:
         self._lister.mkdir()
         self.containers: list[Container] = []
         self.history: list[tuple[str, int]] = []  # each list's resource, and its healthy IDs
+        self.listings_to_refuse = 0
         self.start()
 
     def start(self) -> None:
@@ -106,7 +108,11 @@ class Kubelet:
         if self._channels.get(resource, channel) is channel:
             self.devices.pop(resource, None)
 
-    def _list(self, *_: Any) -> bytes:
+    def _list(self, _: bytes, context: grpc.ServicerContext) -> bytes:
+        if self.listings_to_refuse:
+            self.listings_to_refuse -= 1
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "rejected by rate limit")
+
         def pod(held: Container) -> dict[str, Any]:
             devices = [{"resource_name": held.resource, "ids": [one]} for one in held.ids]
             containers = [{"name": "main", "devices": devices}]
@@ -142,7 +148,7 @@ class Kubelet:
         )
         fittings = _decode("AllocateResponse", answer).containers[0]
         mounts = {mount.container_path: mount.host_path for mount in fittings.mounts}
-        self.containers.append(Container(pod, resource, ids, dict(fittings.envs), mounts))
+        self.containers.append(Container(pod, resource, ids, dict(fittings.envs), mounts, fittings))
         return self.containers[-1]
 
     def prepare(self, container: Container) -> None:

@@ -141,5 +141,14 @@ TEST(Booking, ReplicasOnSeveralGpusGiveTheLeastOnEachInTheOrderOfTheirIndices) {
   EXPECT_THROW(make_booking(*catalogue.find(kGpu), {}), Error);
 }
 
+TEST(Booking, ReplicasOfUnequalGpusGiveTheSmallerShare) {
+  const Catalogue catalogue = catalogue_for(R"(
+sharing:
+  timeSlicing:
+    resources: [{name: gpu, devices: 1, replicas: 2}, {name: gpu, replicas: 6}])");
+  const Ids ids{"GPU-b::1", "GPU-a::0", "GPU-a::5"};
+  EXPECT_EQ(make_booking(*catalogue.find(kGpu), ids).request.demand.share, (Fraction{2, 6}));
+}
+
 }  // namespace
 }  // namespace gpuslice::kubernetes

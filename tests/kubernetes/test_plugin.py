@@ -1,6 +1,7 @@
 """The plugin between a real agent and a fake kubelet."""
 
 import contextlib
+import json
 import re
 import signal
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from kubernetes.fake_kubelet import Container, Kubelet, Refused
+from kubernetes.nvidia_specs import CONTROL_NODES, OPERATORS_SPEC, TOOLKITS_SPEC, operators_spec
 from support import ROOT, GiB, Machine, MiB, require_root, wait_until
 from support.agent import Agent, daemon_pid, gpu, hold, is_alive, slices
 
@@ -28,6 +30,7 @@ class Node:
     def __init__(self, box, directory, config, keeper):
         self.box, self.directory = box, directory
         self.files = directory / "plugin"
+        self.host = directory / "host"
         if keeper:
             box.env["GPUSLICE_MPS_KEEPER"] = f"{box.state_dir}/keeper.sock"
             self.keeper = self.spawn("keeper", env={"HOME_OF_DAEMONS": "keeper"})
@@ -38,10 +41,22 @@ class Node:
     def spawn(self, *arguments, **options):
         with (self.directory / "log").open("a") as log:
             command = ["gpuslice-kubernetes", *arguments, "--directory", self.files]
+            command += ["--host-root", self.host]
             return self.box.popen(*command, stderr=log, **options)
 
     def log(self):
         return (self.directory / "log").read_text()
+
+    def put(self, path, text=""):
+        """A file of the host's."""
+        draft, file = self.directory / "draft", self.host / path.lstrip("/")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(text)
+        draft.rename(file)
+
+    def gpu_spec(self):
+        file = self.host / "var/run/cdi/k8s.gpuslice.io-gpu.json"
+        return file.exists() and json.loads(file.read_text())
 
     def start_plugin(self):
         self.plugin = self.spawn("plugin", "--kubelet-directory", self.directory / "kubelet")
@@ -175,6 +190,97 @@ def test_nvidias_flags_and_the_shm_setting_shape_the_container(node):
         assert container.env["NVIDIA_VISIBLE_DEVICES"] == "/var/run/nvidia-container-devices"
         assert container.mounts["/var/run/nvidia-container-devices/0"] == "/dev/null"
         assert container.mounts["/dev/shm"] == "/dev/shm"
+
+
+def test_under_the_operator_each_gpu_is_a_cdi_device_that_follows_the_driver(node):
+    flags = "flags: {plugin: {deviceListStrategy: volume-mounts}}\n"
+    node = node(sharing("timeSlicing", 2) + flags, gpus="2x16GiB", minor_order="reversed")
+    node.put(f"/var/run/cdi/{OPERATORS_SPEC}", operators_spec("/old", gpus=2))
+    spec = wait_until(node.gpu_spec, "our spec")
+    first, second = node.box.uuids()
+    nodes = {d["name"]: d["containerEdits"]["deviceNodes"] for d in spec["devices"]}
+    assert {uuid: [n["path"] for n in its] for uuid, its in nodes.items()} == {
+        first: ["/dev/nvidia1", *CONTROL_NODES],
+        second: ["/dev/nvidia0", *CONTROL_NODES],
+    }
+    assert "NVIDIA_VISIBLE_DEVICES=void" in spec["containerEdits"]["env"]
+    hook = {"hookName": "createContainer", "path": "/bin/true", "args": ["true", "595"]}
+    assert spec["containerEdits"]["hooks"] == [{**hook, "timeout": 60}]
+
+    node.put(f"/var/run/cdi/{OPERATORS_SPEC}", operators_spec("/new", gpus=2))
+    wait_until(lambda: "/new/libcuda" in str(node.gpu_spec()), "the new driver's files")
+    container = node.admit("a")
+    name = f"k8s.gpuslice.io/gpu={first}"
+    assert [device.name for device in container.answer.cdi_devices] == [name]
+    assert dict(container.answer.annotations) == {"cdi.k8s.io/gpuslice_gpus": name}
+    assert not any("nvidia-container-devices" in path for path in container.mounts)
+
+    (node.host / "var/run/cdi/k8s.gpuslice.io-gpu.json").unlink()
+    wait_until(node.gpu_spec, "our spec to be written again")
+
+
+def test_a_cdi_strategy_offers_only_gpus_that_nvidias_spec_has(node):
+    flags = "deviceListStrategy: cdi-annotations, cdiAnnotationPrefix: nvidia.cdi.k8s.io/"
+    node = node(f"flags: {{plugin: {{{flags}}}}}", gpus="2x16GiB")
+    wait_until(lambda: "run 'nvidia-ctk cdi generate" in node.log(), "the reason")
+    node.has_free(0)
+    node.put("/etc/cdi/nvidia.yaml", "kind: nvidia.com/gpu\ndevices: [")
+    wait_until(lambda: "CDI spec cannot be read" in node.log(), "the reason")
+    node.put("/etc/cdi/nvidia.yaml", "kind: nvidia.com/gpu\ndevices: 3")
+    wait_until(lambda: "is not a CDI spec" in node.log(), "the reason")
+
+    second = node.box.uuids()[1]
+    node.put("/etc/cdi/nvidia.yaml", TOOLKITS_SPEC.format(uuid=second))
+    container = node.admit("a")
+    assert node.kubelet.healthy(GPU) == {second} and "does not have it" in node.log()
+    assert (container.env, list(container.answer.cdi_devices)) == ({}, [])
+    assert dict(container.answer.annotations) == {
+        "nvidia.cdi.k8s.io/gpuslice_gpus": f"k8s.gpuslice.io/gpu={second}"
+    }
+    spec = node.gpu_spec()
+    card = {"path": "/dev/dri/card2", "major": 226, "minor": 2, "fileMode": 432}
+    assert spec["devices"][0]["containerEdits"]["deviceNodes"][1] == card
+    assert spec["containerEdits"]["env"] == ["NVIDIA_VISIBLE_DEVICES=void"]
+
+
+def test_pass_device_specs_passes_the_nodes_that_the_host_has(node):
+    flags = "flags: {nvidiaDriverRoot: /run/nvidia/driver/, plugin: {passDeviceSpecs: true}}"
+    node = node(flags, gpus="2x16GiB", minor_order="reversed")
+    for name in "nvidia0", "nvidia1", "nvidiactl", "nvidia-uvm":
+        node.put(f"/run/nvidia/driver/dev/{name}")
+    passed = {(d.container_path, d.host_path, d.permissions) for d in node.admit("a").answer.devices}
+    names = "nvidia1", "nvidiactl", "nvidia-uvm"
+    assert passed == {(f"/dev/{n}", f"/run/nvidia/driver/dev/{n}", "rw") for n in names}
+
+
+def test_each_gpu_can_have_its_own_number_of_replicas(node):
+    entries = "{name: gpu, devices: [0], replicas: 3}, {name: gpu, devices: [1, 7], replicas: 6}"
+    node = node(f"sharing: {{mps: {{resources: [{entries}]}}}}", gpus="2x16GiB")
+    node.has_free(9)
+    assert "devices: 7: this node has no such GPU" in node.log()
+    for uuid, replicas in zip(node.box.uuids(), (3, 6)):
+        job = node.start(node.kubelet.admit(uuid, GPU, ids=[f"{uuid}::0"]))
+        assert job.meminfo()[1] == UNDER_MPS // replicas // MiB * MiB
+
+
+def test_a_container_starts_although_kubelet_limits_the_rate_of_listings(node):
+    node = node(sharing("timeSlicing", 2))
+    container = node.admit("a")
+    node.kubelet.listings_to_refuse = 5
+    node.kubelet.prepare(container)
+    assert list(slices(node.box)) == ["team/a/main"]
+
+
+def test_a_drained_gpu_is_off_offer_and_its_pods_carry_on(node):
+    node = node(sharing("mps", 2), gpus="2x16GiB")
+    container = node.run("a")
+    node.box.run("gpuslice", "drain", "0", "--reason", "fan", check=True)
+    second = node.box.uuids()[1]
+    wait_until(lambda: node.kubelet.healthy(GPU) == {f"{second}::0", f"{second}::1"})
+    assert "GPU 0: it is drained: fan" in node.log()
+    assert node.start(container).try_alloc(GiB) == 0
+    node.box.run("gpuslice", "undrain", "0", check=True)
+    node.has_free(3)
 
 
 def test_unequal_sizes_are_kept_on_one_gpu_and_never_split(node):

@@ -53,11 +53,13 @@ void restore_compute_modes(const StateDirectory& state) {
   }
 }
 
-bool has_running_jobs(const StateDirectory& state) {
+// kubelet does not prepare a claim again, so one counts even while its containers are not running.
+bool has_running_jobs(const Node& node) {
+  const StateDirectory& state = node.state;
   const auto is_in_use = [&](const std::string& id) {
     return is_mounted(state.slices(true) + "/" + id);
   };
-  return !list_directory(state.slices(false)).empty() ||
+  return !list_directory(state.slices(false)).empty() || !list_directory(node.claims()).empty() ||
          std::ranges::any_of(list_directory(state.slices(true)), is_in_use);
 }
 
@@ -68,10 +70,18 @@ void remove_files(const Node& node) {
        {state.socket(), state.history(), state.queue(), state.vacancies(), state.job_logs(),
         state.path() + StateDirectory::kAccountsFile, state.path() + StateDirectory::kDrainsFile,
         state.slice_records(), state.daemon_records(), state.daemons(), state.turns(),
-        state.slices(true), state.slices(false), state.user_containers(), node.bookings()}) {
+        state.slices(true), state.slices(false), state.user_containers(), node.bookings(),
+        node.claims(), node.gpu_spec()}) {
     remove_tree(path);
   }
   node.files().remove();
+  // The chart has the agent keep these here. gpuslice also leaves a node for an upgrade of the
+  // driver, and a GPU that an administrator has drained must not come back by that.
+  remove_tree(node.directory + StateDirectory::kAccountsFile);
+  if (const std::string drains = node.directory + StateDirectory::kDrainsFile;
+      read_file(drains) == "") {
+    remove_tree(drains);
+  }
 }
 
 }  // namespace
@@ -91,7 +101,7 @@ void run_keeper(const Node& node, const std::optional<std::string>& own_shm) {
   const Fd plugins_place = agents_place ? lock_directory(node.directory, deadline) : Fd();
   if (!plugins_place) return log("gpuslice is staying, so the node is left as it is");
   restore_compute_modes(node.state);
-  if (has_running_jobs(node.state)) {
+  if (has_running_jobs(node)) {
     return log("jobs are still running, so their slices are kept for the next agent");
   }
   remove_files(node);

@@ -39,6 +39,19 @@ void refuse_what_is_not_allowed(const Resource& resource, const Ids& ids,
   }
 }
 
+// The slice is one share of all of its GPUs, which may be cut into different numbers of replicas.
+Fraction least_share(const std::vector<const ResourceOnGpu*>& gpus, const Ids& ids) {
+  const auto groups = by_gpu(ids);
+  std::vector<Fraction> shares;
+  shares.reserve(gpus.size());
+  for (const ResourceOnGpu* on_gpu : gpus) {
+    shares.push_back({std::ssize(groups.at(on_gpu->gpu)), on_gpu->units});
+  }
+  return std::ranges::min(shares, [](Fraction one, Fraction other) {
+    return one.numerator * other.denominator < other.numerator * one.denominator;
+  });
+}
+
 }  // namespace
 
 bool DeviceIds::overlaps(const DeviceIds& other) const {
@@ -71,12 +84,12 @@ Booking make_booking(const Resource& resource, const Ids& ids) {
   demand.mode = gpus.size() == 1 ? resource.mode : Mode::kIsolated;
   demand.burst = resource.unit == Unit::kCappedTimeSlice;
   const Piece piece = resource.piece_of(*gpus.front());
-  const int count = booking.units_on_each_gpu();
   if (piece.memory) {
+    const int count = static_cast<int>(ids.size());
     demand.memory = count * *piece.memory;
     demand.compute = compute_for(count, piece, *demand.mode);
   } else {
-    demand.share = Fraction{count, piece.per_gpu};
+    demand.share = least_share(gpus, ids);
   }
   validate(demand);
   return booking;

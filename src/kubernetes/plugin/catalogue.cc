@@ -1,6 +1,5 @@
 #include "kubernetes/plugin/catalogue.h"
 
-#include "base/text.h"
 #include "config/config.h"
 
 namespace gpuslice::kubernetes {
@@ -19,15 +18,45 @@ Unit shared_unit(const Config& config) {
 ResourceOnGpu part_on(const GpuStatus& gpu, Mode mode) {
   ResourceOnGpu on_gpu{.gpu = gpu.uuid,
                        .index = gpu.index,
+                       .minor = gpu.minor,
                        .memory = gpu.memory_usable + gpu.memory_unmanaged,
                        .unmanaged = gpu.memory_unmanaged};
   if (gpu.mps) on_gpu.mps_pipe_directory = gpu.mps->pipe_directory;
-  if (!gpu.healthy) {
-    on_gpu.problem = gpu.problem.value_or("it is unhealthy");
-  } else if (mode == Mode::kOverlap && (!gpu.mps || gpu.mps->state != "running")) {
-    on_gpu.problem = "its MPS is not running";
-  }
+  on_gpu.problem = why_withdrawn(gpu, mode);
   return on_gpu;
+}
+
+Delivery delivery_for(const KubernetesSettings& settings) {
+  return {.in_variable = settings.list_in_variable,
+          .as_mounts = settings.list_as_mounts,
+          .by_index = settings.list_by_index,
+          .as_cdi_devices = settings.list_as_cdi_devices,
+          .as_cdi_annotations = settings.list_as_cdi_annotations,
+          .annotation_prefix = settings.cdi_annotation_prefix,
+          .device_root = settings.device_root,
+          .mps_shm = settings.mount_mps_shm};
+}
+
+bool is_named(const GpuStatus& gpu, const std::string& name) {
+  return std::ranges::count(names_of(gpu.uuid, gpu.index, parent_of(gpu)), name) != 0;
+}
+
+int replicas_on(const GpuStatus& gpu, const Sharing& sharing) {
+  for (const auto& [name, replicas] : sharing.replicas_by_gpu) {
+    if (is_named(gpu, name)) return replicas;
+  }
+  return sharing.replicas;
+}
+
+std::vector<std::string> unknown_gpus(const Config& config, const std::vector<GpuStatus>& gpus) {
+  std::vector<std::string> unknown;
+  const auto check = [&](const char* setting, const std::string& name) {
+    if (std::ranges::any_of(gpus, [&](const auto& gpu) { return is_named(gpu, name); })) return;
+    unknown.push_back(fmt::format("{}: {}", setting, name));
+  };
+  for (const std::string& name : config.kubernetes.by_memory) check("byMemory", name);
+  for (const auto& [name, replicas] : config.sharing.replicas_by_gpu) check("devices", name);
+  return unknown;
 }
 
 }  // namespace
@@ -46,12 +75,6 @@ void Catalogue::withdraw(const std::string& why) {
   for (Resource& resource : resources) {
     for (ResourceOnGpu& on_gpu : resource.gpus) on_gpu.problem = why;
   }
-}
-
-void require_settled(const protocol::Configuration& configuration) {
-  if (!configuration.fingerprint.empty() && !configuration.changing) return;
-  throw Error(Code::kUnavailable, fmt::format("the agent's configuration is not in force yet: {}",
-                                              join(configuration.pending, "; ")));
 }
 
 void require_mode_for_pods(const Demand& demand, const protocol::Configuration& configuration) {
@@ -76,31 +99,28 @@ Catalogue make_catalogue(const protocol::Configuration& configuration,
                      .unit = Unit::kGib,
                      .mode = config.mode_of_capped_pods(),
                      .packed = true};
-  const int replicas = config.sharing.replicas;
 
-  std::set<std::string> unknown = settings.by_memory;
-  const bool all_in_gib = unknown.erase("all") != 0;
+  int shared_ids = 0;
   for (const GpuStatus& gpu : gpus) {
-    const auto times_named = unknown.erase(gpu.uuid.text) + unknown.erase(gpu.index.text());
-    const bool in_gib = all_in_gib || times_named > 0;
+    const bool in_gib = std::ranges::any_of(
+        settings.by_memory, [&](const std::string& name) { return is_named(gpu, name); });
     Resource& resource = in_gib ? by_memory : shared;
     ResourceOnGpu& on_gpu = resource.gpus.emplace_back(part_on(gpu, resource.mode));
-    on_gpu.units = in_gib ? static_cast<int>(on_gpu.memory / kGiB) : replicas;
+    on_gpu.units =
+        in_gib ? static_cast<int>(on_gpu.memory / kGiB) : replicas_on(gpu, config.sharing);
+    if (!in_gib) shared_ids += on_gpu.units;
   }
-  if (std::ssize(shared.gpus) * replicas > kMostIds) {
+  if (shared_ids > kMostIds) {
     throw Error(Code::kInvalid,
-                fmt::format("{} GPUs with {} replicas each are more than kubelet can list",
-                            shared.gpus.size(), replicas),
+                fmt::format("{} replicas on {} GPUs are more than kubelet can list", shared_ids,
+                            shared.gpus.size()),
                 fmt::format("configure at most {} in all", kMostIds));
   }
 
   Catalogue catalogue{.fingerprint = configuration.fingerprint,
                       .resources = {std::move(shared), std::move(by_memory)},
-                      .delivery = {.in_variable = settings.list_in_variable,
-                                   .as_mounts = settings.list_as_mounts,
-                                   .by_index = settings.list_by_index,
-                                   .mps_shm = settings.mount_mps_shm},
-                      .unknown_gpus = {unknown.begin(), unknown.end()}};
+                      .delivery = delivery_for(settings),
+                      .unknown_gpus = unknown_gpus(config, gpus)};
   std::erase_if(catalogue.resources,
                 [](const Resource& resource) { return resource.gpus.empty(); });
   return catalogue;

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "kubernetes/common/offering.h"
 #include "policy/capacity.h"
-#include "protocol/messages.h"
 
 namespace gpuslice::kubernetes {
 
@@ -16,6 +16,7 @@ enum class Unit { kGpu, kTimeSlice, kCappedTimeSlice, kReplica, kGib };
 struct ResourceOnGpu {
   GpuUuid gpu;
   GpuIndex index;
+  std::optional<int> minor;
   int units = 1;
   Bytes memory = 0;     // what slices could have, if there were no programs outside gpuslice
   Bytes unmanaged = 0;  // what such programs hold
@@ -39,26 +40,29 @@ struct Resource {
   const ResourceOnGpu* find(const GpuUuid& gpu) const;
 };
 
-// How NVIDIA's container runtime is told of a container's GPUs, and what else goes in with them.
+// How the container runtime is told of a container's GPUs, and what else goes in with them.
 struct Delivery {
   bool in_variable = true;
   bool as_mounts = false;
   bool by_index = false;
+  bool as_cdi_devices = false;
+  bool as_cdi_annotations = false;
+  std::string annotation_prefix;
+  std::optional<std::string> device_root;  // where the host has /dev, if nodes are to be passed
   bool mps_shm = false;
+
+  bool uses_cdi() const { return as_cdi_devices || as_cdi_annotations; }
 };
 
 struct Catalogue {
   std::string fingerprint;
   std::vector<Resource> resources;
   Delivery delivery;
-  std::vector<std::string> unknown_gpus;  // named in the configuration, but not on this node
+  std::vector<std::string> unknown_gpus;  // "SETTING: GPU" for each that is not on this node
 
   const Resource* find(const std::string& name) const;
   void withdraw(const std::string& why);
 };
-
-// Throws Error(kUnavailable) unless one configuration is in force, and is staying.
-void require_settled(const protocol::Configuration& configuration);
 
 // Throws like require_settled, and Error(kInvalid) for settings that it cannot read.
 Catalogue make_catalogue(const protocol::Configuration& configuration,

@@ -1,14 +1,12 @@
 #include "kubernetes/plugin/kubelet.h"
 
-#include <grpcpp/grpcpp.h>
-#include <sys/stat.h>
-
 #include <condition_variable>
 #include <mutex>
 
 #include "base/files.h"
 #include "base/log.h"
 #include "device_plugin.grpc.pb.h"
+#include "kubernetes/common/grpc_socket.h"
 #include "pod_resources.grpc.pb.h"
 
 namespace gpuslice::kubernetes {
@@ -28,21 +26,42 @@ Answer call(const std::string& socket,
   arguments.SetMaxReceiveMessageSize(64 << 20);
   typename Api::Stub stub(
       grpc::CreateCustomChannel("unix:" + socket, grpc::InsecureChannelCredentials(), arguments));
-  grpc::ClientContext context;
-  context.set_deadline(std::chrono::system_clock::now() + kCallTimeout);
   Answer answer;
-  if (const grpc::Status status = (stub.*method)(&context, question, &answer); !status.ok()) {
+  grpc::Status status;
+  // kubelet limits the rate of calls for pod resources, over all of that API's clients.
+  const auto is_answered = [&] {
+    grpc::ClientContext context;
+    context.set_deadline(std::chrono::system_clock::now() + kCallTimeout);
+    status = (stub.*method)(&context, question, &answer);
+    return status.error_code() != grpc::StatusCode::RESOURCE_EXHAUSTED;
+  };
+  Deadline(kCallTimeout).ask_until(is_answered, 200ms);
+  if (!status.ok()) {
     throw Error(Code::kUnavailable,
                 fmt::format("a call to kubelet at {} failed: {}", socket, status.error_message()));
   }
   return answer;
 }
 
-// A new file may get the number of one that was just removed, but not its time as well.
-std::optional<std::tuple<ino_t, time_t, long>> identify(const std::string& path) {
-  struct stat status {};
-  if (stat(path.c_str(), &status) != 0) return std::nullopt;
-  return std::tuple(status.st_ino, status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
+void render(const Allocation& allocation, v1beta1::AllocateResponse::Container& answer) {
+  for (const auto& [name, value] : allocation.entry.variables) {
+    if (value) (*answer.mutable_envs())[name] = *value;
+  }
+  for (const Mount& mount : allocation.entry.mounts) {
+    auto& rendered = *answer.add_mounts();
+    rendered.set_container_path(mount.container_path);
+    rendered.set_host_path(mount.host_path);
+    rendered.set_read_only(mount.read_only);
+  }
+  for (const auto& [container_path, host_path] : allocation.device_nodes) {
+    auto& rendered = *answer.add_devices();
+    rendered.set_container_path(container_path);
+    rendered.set_host_path(host_path);
+    rendered.set_permissions("rw");
+  }
+  for (const auto& [key, value] : allocation.annotations)
+    (*answer.mutable_annotations())[key] = value;
+  for (const std::string& name : allocation.cdi_devices) answer.add_cdi_devices()->set_name(name);
 }
 
 }  // namespace
@@ -51,10 +70,9 @@ class Endpoint::Service final : public v1beta1::DevicePlugin::Service {
  public:
   Service(const Node& node, const std::string& resource, Allocator& allocator)
       : resource_(resource),
+        allocator_(allocator),
         socket_(
-            fmt::format("{}/device-plugins/gpuslice-{}.sock", node.kubelet, base_name(resource))),
-        allocator_(allocator) {}
-  ~Service() override { stop_listening(); }
+            fmt::format("{}/device-plugins/gpuslice-{}.sock", node.kubelet, base_name(resource))) {}
 
   void advertise(const Devices& devices) {
     std::unique_lock lock(mutex_);
@@ -66,16 +84,17 @@ class Endpoint::Service final : public v1beta1::DevicePlugin::Service {
     lock.unlock();
 
     // kubelet removes every socket as it starts, and never calls back once a stream has ended.
-    if (!server_ || identify(socket_) != identity_) {
-      listen();
+    if (!socket_.is_listening()) {
+      socket_.listen({this});
+      watch_expected_ = Deadline(0ms);
     } else if (is_watched || !watch_expected_.passed()) {
       return;
     }
     v1beta1::RegisterRequest request;
     request.set_version("v1beta1");
-    request.set_endpoint(base_name(socket_));
+    request.set_endpoint(base_name(socket_.path()));
     request.set_resource_name(resource_);
-    call<v1beta1::Registration>(parent_path(socket_) + "/kubelet.sock",
+    call<v1beta1::Registration>(parent_path(socket_.path()) + "/kubelet.sock",
                                 &v1beta1::Registration::Stub::Register, request);
     watch_expected_ = Deadline(kCallTimeout);
     log("{}: registered with kubelet", resource_);
@@ -83,25 +102,6 @@ class Endpoint::Service final : public v1beta1::DevicePlugin::Service {
 
  private:
   using Context = grpc::ServerContext;
-
-  void listen() {
-    stop_listening();
-    server_ = grpc::ServerBuilder()
-                  .AddListeningPort("unix:" + socket_, grpc::InsecureServerCredentials())
-                  .RegisterService(this)
-                  .BuildAndStart();
-    if (!server_) {
-      throw Error(Code::kSystem, fmt::format("cannot listen at {}", socket_),
-                  "check --kubelet-directory");
-    }
-    identity_ = identify(socket_);
-    watch_expected_ = Deadline(0ms);
-  }
-
-  void stop_listening() {
-    if (server_) server_->Shutdown(std::chrono::system_clock::now() + 100ms);
-    server_.reset();
-  }
 
   template <typename Work>
   grpc::Status guarded(Work work) const {
@@ -164,17 +164,7 @@ class Endpoint::Service final : public v1beta1::DevicePlugin::Service {
                         v1beta1::AllocateResponse* response) override {
     return guarded([&] {
       for (const v1beta1::Ids& container : request->containers()) {
-        const Entry entry = allocator_.allocate(device_ids(container.ids()));
-        auto& answer = *response->add_containers();
-        for (const auto& [name, value] : entry.variables) {
-          if (value) (*answer.mutable_envs())[name] = *value;
-        }
-        for (const Mount& mount : entry.mounts) {
-          auto& rendered = *answer.add_mounts();
-          rendered.set_container_path(mount.container_path);
-          rendered.set_host_path(mount.host_path);
-          rendered.set_read_only(mount.read_only);
-        }
+        render(allocator_.allocate(device_ids(container.ids())), *response->add_containers());
       }
     });
   }
@@ -184,7 +174,6 @@ class Endpoint::Service final : public v1beta1::DevicePlugin::Service {
   }
 
   const std::string resource_;
-  const std::string socket_;
   Allocator& allocator_;
 
   std::mutex mutex_;
@@ -193,9 +182,8 @@ class Endpoint::Service final : public v1beta1::DevicePlugin::Service {
   int watchers_ = 0;
 
   // These belong to the thread that advertises.
-  std::unique_ptr<grpc::Server> server_;
-  decltype(identify({})) identity_;
   Deadline watch_expected_{0ms};
+  GrpcSocket socket_;  // last, so that calls end before the rest goes
 };
 
 Endpoint::Endpoint(const Node& node, const std::string& resource, Allocator& allocator)

@@ -1,4 +1,4 @@
-// Both of kubelet's APIs. Only kubelet.cc includes gRPC, which is slow to compile.
+// The two APIs of kubelet's that a device plugin uses.
 #pragma once
 
 #include <memory>
@@ -14,7 +14,7 @@ class Allocator {
   // A failure would be the pod's.
   virtual Ids prefer(const DeviceIds& available, const Ids& required, int size) = 0;
   // Once for a container. It holds up every admission on the node, and a failure is final.
-  virtual Entry allocate(const DeviceIds& device_ids) = 0;
+  virtual Allocation allocate(const DeviceIds& device_ids) = 0;
   // Before each start of a container. After a failure kubelet tries again.
   virtual void prepare(const DeviceIds& device_ids) = 0;
 

@@ -6,19 +6,17 @@
 
 #include <mutex>
 
-#include "base/files.h"
 #include "base/log.h"
-#include "client/client.h"
+#include "kubernetes/common/gpu_devices.h"
+#include "kubernetes/common/leases.h"
+#include "kubernetes/common/reporter.h"
 #include "kubernetes/plugin/registry.h"
 
 namespace gpuslice::kubernetes {
 namespace {
 
-constexpr Milliseconds kRoundInterval = 500ms;
-constexpr Milliseconds kAgentTimeout = 5s;
 // Enough for a departed pod's slice to be freed. Longer waits are left to kubelet's retries.
 constexpr Milliseconds kRoomTimeout = 5s;
-constexpr Milliseconds kLockTimeout = 2s;
 
 // An init container is known only by the IDs that it hands on to a later container of its pod.
 void name_after_holder(Request& request, const DeviceIds& device_ids, const Holders& holders) {
@@ -41,20 +39,17 @@ class Plugin final : public Allocator {
       : node_(node), agent_(node.state, StartAgent::kNever), registry_(node.bookings()) {}
 
   void round() {
-    attempt("pod resources", [&] { review_bookings(); });
+    reporter_.attempt("pod resources", [&] { review_bookings(); });
     const std::vector<SliceStatus> slices = hear_from_agent();
-    const auto is_ours = [](const SliceStatus& slice) {
-      return slice.lease.value_or("").starts_with(Registry::kKeyPrefix);
-    };
     std::vector<SliceStatus> others;
-    std::ranges::remove_copy_if(slices, std::back_inserter(others), is_ours);
+    std::ranges::remove_copy_if(slices, std::back_inserter(others), is_a_pods);
     advertise(locked([&] { return take_inventory(catalogue_, registry_.held(), others); }));
 
     for (const SliceStatus& slice : slices) {
-      if (!is_ours(slice) || slice.state == SliceState::kEnding) continue;
+      if (!is_a_pods(slice) || slice.state == SliceState::kEnding) continue;
       const std::string key = slice.lease.value_or("");
       if (locked([&] { return registry_.has_lease(key); })) continue;
-      attempt("releasing a slice", [&] { release_unless_in_use(key); });
+      reporter_.attempt("releasing a slice", [&] { release_unless_in_use(agent_, key); });
     }
   }
 
@@ -65,12 +60,12 @@ class Plugin final : public Allocator {
                               size);
   }
 
-  Entry allocate(const DeviceIds& device_ids) override {
+  Allocation allocate(const DeviceIds& device_ids) override {
     const std::lock_guard lock(mutex_);
     Booking booking = book(device_ids);
-    Entry entry = entry_for(node_, catalogue_, booking, registry_.link(device_ids));
+    Allocation allocation = allocation_for(node_, catalogue_, booking, registry_.link(device_ids));
     registry_.add(std::move(booking));
-    return entry;
+    return allocation;
   }
 
   void prepare(const DeviceIds& device_ids) override {
@@ -94,36 +89,11 @@ class Plugin final : public Allocator {
     return work();
   }
 
-  // Logs what has become of `subject`, unless that is what was last logged.
-  void report(const std::string& subject, const std::string& state) {
-    if (std::exchange(reported_[subject], state) != state) {
-      log("{}: {}", subject, state.empty() ? "working again" : state);
-    }
-  }
-
-  template <typename Work>
-  void attempt(const std::string& subject, Work work) {
-    try {
-      work();
-      report(subject, "");
-    } catch (const Error& error) {
-      report(subject, error.what());
-    }
-  }
-
   void review_bookings() {
     if (locked([&] { return registry_.empty(); })) return;
     const Clock::time_point asked_at = Clock::now();
     const Holders holders = list_holders(node_);
     locked([&] { registry_.review(holders, asked_at); });
-  }
-
-  // A container can outlive its booking: if its pod was deleted by force, or --directory changed.
-  void release_unless_in_use(const std::string& key) const {
-    const std::optional<Slice> slice = agent_.lookup(key);
-    if (!slice || is_mounted(slice->directory)) return;
-    log("{}: its container has gone", slice->name);
-    agent_.release(key);
   }
 
   // Brings the catalogue up to date. Returns the agent's slices, or none if it does not answer.
@@ -133,21 +103,42 @@ class Plugin final : public Allocator {
       const protocol::Configuration configuration = agent_.configuration(Deadline(kAgentTimeout));
       status = agent_.status();  // Even in mid-change, which may be waiting for a release.
       Catalogue catalogue = make_catalogue(configuration, status.gpus);
-      report("agent", fmt::format("configuration {} is in force", catalogue.fingerprint));
+      arrange_delivery(catalogue, status.gpus);
+      reporter_.report("agent", fmt::format("configuration {} is in force", catalogue.fingerprint));
       for (const std::string& name : catalogue.unknown_gpus) {
-        report("byMemory: " + name, "this node has no such GPU");
+        reporter_.report(name, "this node has no such GPU");
       }
       for (const Resource& resource : catalogue.resources) {
         for (const ResourceOnGpu& on_gpu : resource.gpus) {
-          report(fmt::format("GPU {}", on_gpu.index), on_gpu.problem);
+          reporter_.report(fmt::format("GPU {}", on_gpu.index), on_gpu.problem);
         }
       }
       locked([&] { catalogue_ = std::move(catalogue); });
     } catch (const Error& error) {
-      report("agent", fmt::format("nothing is on offer, because {}", error.what()));
+      reporter_.report("agent", fmt::format("nothing is on offer, because {}", error.what()));
       locked([&] { catalogue_.withdraw(error.cause()); });
+      reporter_.attempt("CDI", [&] { gpu_devices_.restore(); });
     }
     return std::move(status.slices);
+  }
+
+  // The GPU Operator has NVIDIA's plugin use CDI whatever its file says, since nothing else gives a
+  // pod the driver there. The variable stays for a runtime that ignores CDI: the spec voids it.
+  void arrange_delivery(Catalogue& catalogue, const std::vector<GpuStatus>& gpus) {
+    Delivery& delivery = catalogue.delivery;
+    gpu_devices_.look();
+    if (gpu_devices_.is_under_operator()) {
+      delivery.as_cdi_devices = delivery.as_cdi_annotations = true;
+      delivery.in_variable = delivery.in_variable || delivery.as_mounts;
+      delivery.as_mounts = false;
+    }
+    if (!delivery.uses_cdi()) return;
+    gpu_devices_.provide(gpus);
+    for (Resource& resource : catalogue.resources) {
+      for (ResourceOnGpu& on_gpu : resource.gpus) {
+        if (on_gpu.problem.empty()) on_gpu.problem = gpu_devices_.problem_with(on_gpu.gpu);
+      }
+    }
   }
 
   void advertise(const Inventory& inventory) {
@@ -156,9 +147,9 @@ class Plugin final : public Allocator {
       const std::string& resource = entry.first;
       const Devices& devices = entry.second;
       const auto healthy = std::ranges::count(devices, true, &Devices::value_type::second);
-      report(resource, fmt::format("{} of {} are healthy", healthy, devices.size()));
+      reporter_.report(resource, fmt::format("{} of {} are healthy", healthy, devices.size()));
       Endpoint& endpoint = endpoints_.try_emplace(resource, node_, resource, *this).first->second;
-      attempt("registering " + resource, [&] { endpoint.advertise(devices); });
+      reporter_.attempt("registering " + resource, [&] { endpoint.advertise(devices); });
     }
   }
 
@@ -197,18 +188,11 @@ class Plugin final : public Allocator {
   }
 
   Slice acquire(Request request) const {
-    const protocol::Configuration configuration = agent_.configuration(Deadline(kAgentTimeout));
-    require_settled(configuration);
+    const protocol::Configuration configuration = configuration_in_force(agent_);
     require_mode_for_pods(request.demand, configuration);
     request.fingerprint = configuration.fingerprint;
     request.wait = kRoomTimeout;
-    try {
-      return agent_.acquire(request);
-    } catch (const Error& error) {  // The agent's advice is for the command line.
-      throw Error(error.code(), error.cause(),
-                  error.code() == Code::kInvalid ? "create the pod again"
-                                                 : "the container will start when that has passed");
-    }
+    return acquire_for_pod(agent_, request);
   }
 
   const Node& node_;
@@ -219,7 +203,8 @@ class Plugin final : public Allocator {
   Registry registry_;
 
   // These belong to the thread that makes the rounds.
-  std::map<std::string, std::string> reported_;
+  Reporter reporter_;
+  GpuDevices gpu_devices_{node_};
   std::map<std::string, Endpoint> endpoints_;  // last, so that calls end before the rest goes
 };
 
@@ -227,18 +212,9 @@ class Plugin final : public Allocator {
 
 void run_plugin(const Node& node) {
   const Fd termination = watch_for_termination();
-  make_directory(node.directory, 0755);
-  // kubelet would take a second plugin's registration, and never tell the first.
-  const Fd lock = lock_directory(node.directory, Deadline(kLockTimeout));
-  if (!lock) {
-    throw Error(Code::kExists, fmt::format("another plugin is using {}", node.directory),
-                "run only one on a node");
-  }
-  node.files().install();
+  const Fd lock = take_node(node);
   Plugin plugin(node);
-  do {
-    plugin.round();
-  } while (!Deadline(kRoundInterval).wait_for(termination.get(), POLLIN));
+  make_rounds(termination, [&] { plugin.round(); });
 }
 
 }  // namespace gpuslice::kubernetes

@@ -9,6 +9,7 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "entry/enclosing.h"
+#include "kubernetes/common/offering.h"
 #include "policy/sharing.h"
 #include "protocol/json.h"
 
@@ -131,7 +132,7 @@ std::optional<Request> Registry::begin_start(const DeviceIds& device_ids) {
   Request& request = record.booking.request;
   if (request.key.empty()) {
     require_own_kind(record.booking);
-    request.key = fmt::format("{}{}", kKeyPrefix,
+    request.key = fmt::format("{}{}", kLeasePrefix,
                               std::chrono::system_clock::now().time_since_epoch().count());
   }
   save(record.booking);

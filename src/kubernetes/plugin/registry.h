@@ -11,8 +11,6 @@ namespace gpuslice::kubernetes {
 
 class Registry {
  public:
-  static constexpr std::string_view kKeyPrefix = "kubernetes/";
-
   // Adopts the last plugin's bookings.
   explicit Registry(std::string directory);
 

@@ -15,14 +15,79 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 hostPID: true
 automountServiceAccountToken: false
 terminationGracePeriodSeconds: 40
-{{- range $key := list "imagePullSecrets" "runtimeClassName" "nodeSelector" "affinity" "tolerations" "priorityClassName" }}
+{{- range $key := list "imagePullSecrets" "runtimeClassName" "nodeSelector" "tolerations" "priorityClassName" }}
 {{- with index $.Values $key }}
 {{ $key }}: {{ toJson . }}
 {{- end }}
 {{- end }}
 {{- end }}
 
+{{/*
+Takes the root context, and requirements on a node's labels to add to the user's affinity.
+
+The GPU Operator pauses these two labels to get its own plugins off a node whose driver it is about
+to unload. The agent and MPS hold the driver open too, so they leave with them.
+*/}}
+{{- define "gpuslice.affinity" -}}
+{{- $required := index . 1 }}
+{{- range list "device-plugin" "dra-driver" }}
+{{- $paused := list "paused-for-driver-upgrade" "paused-for-mig-change" }}
+{{- $required = append $required (dict "key" (print "nvidia.com/gpu.deploy." .) "operator" "NotIn" "values" $paused) }}
+{{- end }}
+{{- $affinity := (index . 0).Values.affinity | default dict | deepCopy }}
+{{- $nodes := $affinity.nodeAffinity | default dict }}
+{{- $terms := dig "requiredDuringSchedulingIgnoredDuringExecution" "nodeSelectorTerms" (list (dict)) $nodes }}
+{{- range $terms }}
+{{- $_ := set . "matchExpressions" (concat (.matchExpressions | default list) $required) }}
+{{- end }}
+{{- $_ := set $nodes "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms) -}}
+affinity: {{ set $affinity "nodeAffinity" $nodes | toJson }}
+{{- end }}
+
+{{/*
+What the values say of the agent's configuration, as JSON: the ConfigMap's `name`, the `files` to
+put in it unless it is the user's, and the key of the `default` file, which may be empty.
+*/}}
+{{- define "gpuslice.config" -}}
+{{- $config := .Values.config }}
+{{- $result := dict "name" (print .Release.Name "-config") "files" dict "default" .Values.configMap.key }}
+{{- $nvidias := kindIs "map" $config | ternary $config dict }}
+{{- if and .Values.configMap.name $config }}
+  {{- fail "set either config or configMap.name, not both" }}
+{{- else if .Values.configMap.name }}
+  {{- $_ := set $result "name" .Values.configMap.name }}
+{{- else if and $nvidias.name $nvidias.map }}
+  {{- fail "set either config.name or config.map, not both" }}
+{{- else if $nvidias.name }}
+  {{- $_ := set $result "name" $nvidias.name }}
+  {{- $_ := set $result "default" (required "set config.default to the key of the file in that ConfigMap" $nvidias.default) }}
+{{- else if $nvidias.map }}
+  {{- $files := deepCopy $nvidias.map }}
+  {{- $default := $nvidias.default | default "" }}
+  {{- range $nvidias.fallbackStrategies | default (list "named" "single") }}
+    {{- if $default }}
+    {{- else if and (eq . "named") (hasKey $files "default") }}{{ $default = "default" }}
+    {{- else if and (eq . "single") (eq (len $files) 1) }}{{ $default = keys $files | first }}
+    {{- else if eq . "empty" }}{{ $default = "gpuslice-empty" }}{{ $_ := set $files $default "version: v1" }}
+    {{- end }}
+  {{- end }}
+  {{- if and $default (not (hasKey $files $default)) }}
+    {{- fail (printf "config.default is %q, but config.map has only %s" $default (keys $files | sortAlpha | join ", ")) }}
+  {{- end }}
+  {{- $_ := set $result "files" $files }}
+  {{- $_ := set $result "default" $default }}
+{{- else if $nvidias.default }}
+  {{- fail "config.default needs config.map or config.name" }}
+{{- else }}
+  {{- if $nvidias }}{{ $config = omit $nvidias "name" "map" "default" "fallbackStrategies" }}{{ end }}
+  {{- $usual := eq (toString .Values.driver) "dra" | ternary "gpuslice: {mode: isolated, mps: {multiUser: true, keepUp: true}}" "version: v1" }}
+  {{- $_ := set $result.files .Values.configMap.key ($config | default $usual) }}
+{{- end }}
+{{- toJson $result }}
+{{- end }}
+
 {{- define "gpuslice.volumes" -}}
+- {name: cdi, hostPath: {path: {{ .Values.hostPaths.cdi | default "/var/run/cdi" | quote }}, type: DirectoryOrCreate}}
 - {name: state, hostPath: {path: /run/gpuslice, type: DirectoryOrCreate}}
 - {name: plugin, hostPath: {path: {{ .Values.hostPaths.plugin | quote }}, type: DirectoryOrCreate}}
 - {name: shm, hostPath: {path: {{ .Values.hostPaths.mpsShm | quote }}, type: DirectoryOrCreate}}
@@ -44,4 +109,8 @@ terminationGracePeriodSeconds: 40
 
 {{- define "gpuslice.pluginMount" -}}
 - {name: plugin, mountPath: {{ .Values.hostPaths.plugin | quote }}}
+{{- end }}
+
+{{- define "gpuslice.cdiMount" -}}
+- {name: cdi, mountPath: /host/var/run/cdi}
 {{- end }}

@@ -1,12 +1,12 @@
-{{- if and .Values.configMap.name .Values.config }}
-{{- fail "set either config or configMap.name, not both" }}
-{{- else if not .Values.configMap.name }}
+{{- $config := include "gpuslice.config" . | fromJson }}
+{{- with $config.files }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: {{ .Release.Name }}-config
-  labels: {{- include "gpuslice.labels" (list . "node") | nindent 4 }}
+  name: {{ $config.name }}
+  labels: {{- include "gpuslice.labels" (list $ "node") | nindent 4 }}
 data:
-  {{- $config := .Values.config | default "version: v1" }}
-  {{ .Values.configMap.key }}: {{ kindIs "string" $config | ternary $config (toYaml $config) | toJson }}
+  {{- range $key, $file := . }}
+  {{ quote $key }}: {{ kindIs "string" $file | ternary $file (toYaml $file) | toJson }}
+  {{- end }}
 {{- end }}

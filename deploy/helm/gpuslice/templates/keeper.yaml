@@ -11,8 +11,10 @@ spec:
   template:
     metadata:
       labels: {{- include "gpuslice.labels" (list . "keeper") | nindent 8 }}
+      annotations: {{ .Values.podAnnotations | default dict | toJson }}
     spec:
       {{- include "gpuslice.pod" . | nindent 6 }}
+      {{- include "gpuslice.affinity" (list . (list)) | nindent 6 }}
       containers:
         - name: keeper
           {{- include "gpuslice.image" . | nindent 10 }}
@@ -20,6 +22,7 @@ spec:
             - gpuslice-kubernetes
             - keeper
             - --directory={{ .Values.hostPaths.plugin }}
+            - --host-root=/host
             - --own-shm=/dev/shm
           env:
             {{- include "gpuslice.stateVariable" . | nindent 12 }}
@@ -29,5 +32,6 @@ spec:
           volumeMounts:
             {{- include "gpuslice.stateMount" . | nindent 12 }}
             {{- include "gpuslice.pluginMount" . | nindent 12 }}
+            {{- include "gpuslice.cdiMount" . | nindent 12 }}
             - {name: shm, mountPath: /dev/shm}
       volumes: {{- include "gpuslice.volumes" . | nindent 8 }}

@@ -1,0 +1,5 @@
+if(GPUSLICE_KUBERNETES)
+  add_executable(cluster-nodes EXCLUDE_FROM_ALL nodes.cc)
+  target_include_directories(cluster-nodes PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(cluster-nodes PRIVATE gpuslice_offers)
+endif()
