@@ -131,6 +131,17 @@ def test_asking_is_not_work_but_a_long_kernel_is(machine):
     assert listed(box)["suspensions"] == 0
 
 
+def test_work_that_waits_for_a_held_call_does_not_keep_a_job_from_halting(machine):
+    box = machine()
+    job = sleeper(box)
+    meet, streams = job.kernel("sim_meet"), [job.ok("cuStreamCreate", Out(), 1) for _ in range(2)]
+    assert job.launch(meet, 0, 2, stream=streams[0]) == 0
+    asker = box.popen("gpuslice", "suspend", "job", stdout=subprocess.DEVNULL)
+    wait_until(lambda: "locked" in checkpoints(box).values(), "the lock to be tried")
+    assert job.launch(meet, 0, 2, stream=streams[1]) == 0
+    assert asker.wait(60) == 0
+
+
 def test_two_jobs_that_call_at_random_moments_never_hang(machine):
     box = machine()
     jobs = [hold(box, "--memory 12G --suspend-idle 1ms --wait").init() for _ in range(2)]

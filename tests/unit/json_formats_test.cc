@@ -36,6 +36,11 @@ TEST(Formats, Version1IsReadWhole) {
   expect_read_whole<SliceRecord>("container-slice-record-1.json");
 }
 
+TEST(Formats, SuspendingIsReadWhole) {
+  expect_read_whole<Call>("suspend-calls-1.jsonl");
+  expect_read_whole<SliceRecord>("suspended-slice-record-2.json");
+}
+
 TEST(Formats, TheRecordsOfARealJobAreReadWhole) {
   expect_read_whole<SliceRecord>("0.1.0/slice-record.json");
   expect_read_whole<DaemonRecord>("0.1.0/daemon-record.json");

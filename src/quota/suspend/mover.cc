@@ -21,6 +21,7 @@ constexpr int kFirstDriverWithCheckpoints = 12080;  // r570
 constexpr Nanos kTick = 100 * kMillisecond;
 // An idle process is reported to lock within 16 ms. One that takes this long has work running.
 constexpr Nanos kTimeToHalt = 250 * kMillisecond;
+constexpr Nanos kFirstShutting = pace::kSecond;
 constexpr Nanos kLongestLock = 2 * pace::kSecond;  // at one try, during which orders go unheard
 
 std::atomic<std::uint32_t>& order_word() { return source.view().head().order; }
@@ -76,7 +77,15 @@ class Mover {
   // It is for the agent to say when this has taken too long, with another order.
   CUresult empty_and_lock() {
     const Nanos began = monotonic_now();
-    while (order_word() == order_.word) {
+    for (Nanos reopens_after = kFirstShutting; order_word() == order_.word;) {
+      // The work that is waited for may itself be waiting for a call at the gate. Each time that
+      // such calls are let through, the next wait is longer, so that long work can still end.
+      if (presence().is_calling != 0 && monotonic_now() - began >= reopens_after) {
+        gate::open();
+        pace::sleep_on(&order_word(), order_.word, monotonic_now() + kTick);
+        gate::shut();
+        reopens_after = 2 * (monotonic_now() - began);
+      }
       const Nanos now = monotonic_now();
       if (now - began >= kTimeToHalt) gate::note_work();
       if (!gate::is_empty()) {
