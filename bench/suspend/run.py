@@ -45,7 +45,7 @@ class Server:
     """A job whose model is one number, repeated. A request reads that back, and runs a kernel."""
 
     def __init__(self, box: Machine, number: int, size: int, options: str) -> None:
-        self.job = hold(box, f"--name s{number} --wait {options}").init()
+        self.job = hold(box, f"--name s{number} --wait {options}", stderr=subprocess.DEVNULL).init()
         self._box, self._number, self._size = box, number, size
         self._address = self.job.alloc(size)
         self.job.ok("cuMemsetD8_v2", self._address, number, size)

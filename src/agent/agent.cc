@@ -65,6 +65,7 @@ void Agent::begin_round() {
     enforcers_.catch_up();
     survey_.set_host_reserve(config_.target().host_reserve);
     slices_.close_ended();
+    suspender_.begin_round();
     survey_.take(round.wants_utilization, std::bind_front(&Agent::end_round, this, round));
   });
   if (failure) end_round(std::move(round), failure);

@@ -68,6 +68,7 @@ def test_it_gives_up_its_room_when_idle_and_trains_on_when_it_is_called(machine,
     options = "--memory 3G --compute 50% --suspend-idle 100ms"
     job = start(m, python, options, env={"PYTORCH_ALLOC_CONF": allocator}).load(SCENARIOS)
     job.eval(f"train(2, graphs=True); take({GiB}); kept = torch.tensor([3, 1, 4]).cuda()")
+    job.eval("torch.cuda.synchronize()")
     held = m.held(pid=job.pid)
     other = agent.hold(m, "--memory 3G --wait").init()
     other.alloc(2 * GiB)
@@ -76,8 +77,9 @@ def test_it_gives_up_its_room_when_idle_and_trains_on_when_it_is_called(machine,
     wait_until(lambda: agent.ls(m)["queued"], "its call to ask for room")
     other.exit()
     assert job.receive() == [3, 1, 4]
-    assert m.held(pid=job.pid) == charged(m)[0]["memory_used"] == held
-    job.eval("train(2, graphs=True)")
+    assert m.held(pid=job.pid) == held
+    job.eval("train(2, graphs=True); torch.cuda.synchronize(); sizes()")
+    assert m.held(pid=job.pid) == charged(m)[0]["memory_used"]
     assert job.exit() == 0
 
 

@@ -160,6 +160,15 @@ void Suspender::begin(RunningSlice& running, bool until_resumed, const std::stri
   }
 }
 
+// Whether a job has halted needs no figure of NVML's, and a call may be waiting for its room.
+void Suspender::begin_round() {
+  for (RunningSlice& running : slices_) {
+    if (!running.is(SliceState::kSuspending) || running.order().goal() != Goal::kHalt) continue;
+    running.read_ledger();
+    log_failure(failure_of([&] { go_on_suspending(running); }));
+  }
+}
+
 void Suspender::take_answers() {
   forget_the_ended();
   for (RunningSlice& running : slices_) {

@@ -33,7 +33,9 @@ class Suspender {
   // Why it has none yet. `is_blocked` is false if room has been found, and is being got ready.
   void note_waiting(RunningSlice& running, const std::string& reason, bool is_blocked);
 
-  // A round: before the GPUs' states are worked out, and after the pass over the requests.
+  // A round: before the survey, before the GPUs' states are worked out, and after the pass over the
+  // requests.
+  void begin_round();
   void take_answers();
   void bring_back(std::span<const GpuState> gpu_states, bool is_room_wanted);
 
