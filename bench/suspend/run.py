@@ -111,7 +111,9 @@ def waking() -> Iterator[Figure]:
     ):
         bare = apart.job().init()
         bare.alloc(GiB)
-        servers = [Server(box, number, GiB, "--memory 1.5G --suspend-idle 1ms") for number in (1, 2)]
+        servers = [
+            Server(box, number, GiB, "--memory 1.5G --suspend-idle 1ms") for number in (1, 2)
+        ]
         added: dict[str, list[float]] = {"into free room": [], "in place of an idle job": []}
         for turn in range(16):
             waker = servers[turn % 2]
@@ -127,7 +129,9 @@ def waking() -> Iterator[Figure]:
                 took - back - (0 if is_free else leave)
             )
     for how, times in added.items():
-        yield Figure(f"Waking {how}: added to the driver's, median ms", statistics.median(times), most=50)
+        yield Figure(
+            f"Waking {how}: added to the driver's, median ms", statistics.median(times), most=50
+        )
         yield Figure(f"Waking {how}: the most, ms", max(times))
 
 
@@ -158,12 +162,25 @@ def awake() -> Iterator[Figure]:
     """As bench/quota, but in a slice. The cases take turns, so that all see the same machine."""
     with Machine(gpus="1x80GiB") as box:
         in_slice = ["gpuslice", "run", "--memory=8G", "--mode=isolated"]
-        prefixes = {"bare": [], "plain": [*in_slice, "--"], "opted in": [*in_slice, "--suspend-idle=1h", "--"]}
+        prefixes = {
+            "bare": [],
+            "plain": [*in_slice, "--"],
+            "opted in": [*in_slice, "--suspend-idle=1h", "--"],
+        }
         if PEER:
-            limit = f"CUDA_DEVICE_MEMORY_LIMIT=8g CUDA_DEVICE_MEMORY_SHARED_CACHE={box.directory}/peer"
-            prefixes["peer"] = ["env", f"LD_PRELOAD={PEER}", f"CUDA_REDIRECT={PEER}", *limit.split()]
+            limit = (
+                f"CUDA_DEVICE_MEMORY_LIMIT=8g CUDA_DEVICE_MEMORY_SHARED_CACHE={box.directory}/peer"
+            )
+            prefixes["peer"] = [
+                "env",
+                f"LD_PRELOAD={PEER}",
+                f"CUDA_REDIRECT={PEER}",
+                *limit.split(),
+            ]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        callers = {name: box.popen(*prefix, CALLS, "serve", **pipes) for name, prefix in prefixes.items()}
+        callers = {
+            name: box.popen(*prefix, CALLS, "serve", **pipes) for name, prefix in prefixes.items()
+        }
 
         def ask(name: str, command: str) -> float:
             print(command, file=callers[name].stdin, flush=True)
@@ -173,7 +190,9 @@ def awake() -> Iterator[Figure]:
             yield Figure(f"{label} added in a plain slice", added["plain"])
             yield Figure(f"{label} added in one that opted in", added["opted in"])
             if PEER:
-                yield Figure("  over what the peer adds", added["opted in"] / added["peer"], most=most)
+                yield Figure(
+                    "  over what the peer adds", added["opted in"] / added["peer"], most=most
+                )
 
         for label, command, most in (
             ("Allocate and free 4 MiB: ns", f"pair {4 * MiB}", 1 / 8),
@@ -181,15 +200,25 @@ def awake() -> Iterator[Figure]:
             ("cuMemGetInfo: ns", "query", 1 / 20),
         ):
             rounds = [{name: ask(name, command) for name in callers} for _ in range(200)]
-            added = {name: statistics.median(r[name] - r["bare"] for r in rounds) for name in callers}
+            added = {
+                name: statistics.median(r[name] - r["bare"] for r in rounds) for name in callers
+            }
             yield from compare(label, added, most)
 
         if shutil.which("valgrind"):
             count = ["valgrind", "--tool=callgrind", "--toggle-collect=launch_many"]
             count += [f"--callgrind-out-file={box.directory}/profile", CALLS, "launch", 20_000]
-            logs = {name: box.run(*prefix, *count, check=True).stderr for name, prefix in prefixes.items()}
-            each = {name: int(re.findall(r"Collected : (\d+)", log)[0]) / 20_000 for name, log in logs.items()}
-            yield from compare("A launch: instructions", {name: each[name] - each["bare"] for name in each}, 1 / 5)
+            logs = {
+                name: box.run(*prefix, *count, check=True).stderr
+                for name, prefix in prefixes.items()
+            }
+            each = {
+                name: int(re.findall(r"Collected : (\d+)", log)[0]) / 20_000
+                for name, log in logs.items()
+            }
+            yield from compare(
+                "A launch: instructions", {name: each[name] - each["bare"] for name in each}, 1 / 5
+            )
 
 
 def main() -> int:

@@ -220,7 +220,10 @@ def test_the_command_the_agent_and_the_job_can_each_be_killed_half_way(machine, 
     box = machine(checkpoint_time="300ms", restore_time="300ms")
     agent = Agent(box, tmp_path)
     job = sleeper(box)
-    for command, during, after in ("suspend", "suspending", "suspended"), ("resume", "resuming", "running"):
+    for command, during, after in (
+        ("suspend", "suspending", "suspended"),
+        ("resume", "resuming", "running"),
+    ):
         os.kill(job.pid, signal.SIGSTOP)
         asker = box.popen("gpuslice", command, "job")
         wait_until(lambda during=during: listed(box)["state"] == during, during)
@@ -260,7 +263,9 @@ def test_an_urgent_job_runs_at_once_and_the_other_comes_back_by_itself(machine):
     urgent.alloc(14 * GiB)
     assert listed(box)["waiting_for"].startswith("room (no room for 12 GiB")
     for command in "ls", "top":
-        assert "job: suspended, priority low, 1.29 GiB in host" in box.run("gpuslice", command).stdout
+        assert (
+            "job: suspended, priority low, 1.29 GiB in host" in box.run("gpuslice", command).stdout
+        )
     metrics = box.run("gpuslice", "metrics").stdout
     for name, value in {"suspended": 1, "waiting_for_room": 1, "priority": -1}.items():
         assert re.search(f'^gpuslice_slice_{name}{{.*slice="job".*}} {value}$', metrics, re.M)

@@ -24,7 +24,9 @@ def test_memory_holds_the_same_bytes_after_a_round_trip(node, record):
     job = node.driver(*node.slice("--memory 3G --compute 50% --suspendable")).init()
     address = job.alloc(GiB)
     job.eval(f"import hashlib, random; data = {PATTERN}; seen = c.create_string_buffer(len(data))")
-    assert job.eval(f"call('cuMemcpyHtoD_v2', {address}, data, len(data))") == (0,)
+    job.eval(f"""
+for at in range(0, len(data), {MiB}):  # The simulator keeps no larger piece.
+    assert call('cuMemcpyHtoD_v2', {address} + at, data[at : at + {MiB}], {MiB}) == (0,)""")
     used = node.memory()["used"]
 
     record(seconds_out=suspend(node))

@@ -25,7 +25,9 @@ def test_each_step_needs_its_state_and_the_gpu_is_free_in_between(machine):
     job.alloc(GiB)
     held = m.held()
     for step, after in ("Lock", 1), ("Checkpoint", 2), ("Restore", 1), ("Unlock", 0):
-        allowed = {RUNNING: "Lock", LOCKED: "Checkpoint Unlock", CHECKPOINTED: "Restore"}[state(job)]
+        allowed = {RUNNING: "Lock", LOCKED: "Checkpoint Unlock", CHECKPOINTED: "Restore"}[
+            state(job)
+        ]
         for other in {"Lock", "Checkpoint", "Restore", "Unlock"} - set(allowed.split()):
             assert steps(job, other) == [ILLEGAL_STATE]
         assert (steps(job, step), state(job)) == ([0], after)
