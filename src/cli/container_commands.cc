@@ -10,6 +10,7 @@
 #include "client/client.h"
 #include "containers/hook.h"
 #include "containers/names.h"
+#include "containers/options.h"
 #include "containers/setup.h"
 #include "ui/remark.h"
 
@@ -18,7 +19,7 @@ namespace {
 
 // The same parser as that of `gpuslice run`, so that the two have the same options.
 Request request_from(const containers::OciContainer& container, const Demand& device) {
-  std::vector<std::string> arguments = words(container.options.value_or(""));
+  std::vector<std::string> arguments = containers::options_in(container.options.value_or(""));
   arguments.insert(arguments.begin(), "gpuslice run");
   Request request;
   std::optional<Error> failure;
@@ -43,7 +44,7 @@ Request request_from(const containers::OciContainer& container, const Demand& de
   Demand& demand = request.demand;
   if (!device.memory && !device.share) {
     // A misspelt variable must not book a whole GPU.
-    if (!trim(container.options.value_or("")).empty()) return request;
+    if (arguments.size() > 1) return request;
     throw Error(
         Code::kInvalid, fmt::format("{} needs a size", containers::kCustomDevice),
         fmt::format("give one as in --env {}='--memory 1.5G'", containers::kOptionsVariable));

@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "containers/gpus.h"
 #include "containers/names.h"
+#include "containers/options.h"
 #include "entry/container.h"
 #include "entry/library.h"
 #include "ledger/terms.h"
@@ -32,7 +33,7 @@ void require_foreground(const Arguments& command, const EngineCommand& engine,
                         const Arguments& options) {
   using enum EngineCommand::Kind;
   constexpr const char* kSetUp = "after 'sudo gpuslice setup containers'";
-  const std::string setting = fmt::format("{}={}", kOptionsVariable, join(options, " "));
+  const std::string setting = fmt::format("{}={}", kOptionsVariable, options_text(options));
   if (engine.has_device) {
     throw Error(Code::kInvalid,
                 fmt::format("the container has a {} device, which gives it a slice", kVendor),
@@ -99,7 +100,7 @@ std::optional<std::string> way_out(const Arguments& command) {
   if (std::ranges::count(command, "gpuslice", base_name) != 0) return std::nullopt;
   for (auto word = command.begin(); word != command.end();) {
     const std::string& program = *word++;
-    const std::string name = base_name(program);
+    std::string name = base_name(program);
     if (name == "env") {
       if (env_drops_the_slice(word, command.end())) return name;
       continue;
@@ -142,7 +143,7 @@ std::optional<std::string> Launch::warning() const {
 }
 
 void Launch::amend(Request& request) const {
-  if (!is_a_client()) return;
+  if (!engine_ || !is_a_client()) return;
   request.container.emplace();
   if (auto given = given_gpus(engine_->gpus, {}, Client()))
     request.demand.visible_gpus = std::move(given);

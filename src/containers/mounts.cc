@@ -14,8 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Afterwards an absolute path is the container's, and a relative one is the host's.
-void straddle(const OciContainer& container) {
+void enter_namespace(const OciContainer& container) {
   const Fd space = open_file(fmt::format("/proc/{}/ns/mnt", container.leader.pid), O_RDONLY);
   if (!container.leader.alive()) throw Error(Code::kNotFound, "the container has ended");
   if (identity_of(space) == identity_of("/proc/self/ns/mnt")) {
@@ -23,7 +22,6 @@ void straddle(const OciContainer& container) {
                 "use a runtime that gives it one, such as runc or crun");
   }
   if (setns(space.get(), CLONE_NEWNS) != 0) throw_errno("enter", "the container's mount namespace");
-  if (chdir("/") != 0 || chroot(container.root.c_str()) != 0) throw_errno("enter", container.root);
 }
 
 // The image decides where its links lead. They are followed as text, so that not even one into
@@ -64,7 +62,10 @@ bool make_read_only(const char* path) {
 void mount_into(const OciContainer& container, std::vector<Mount> mounts) {
   // Now, since an absolute link would later be followed in the container.
   for (Mount& one : mounts) one.host_path = "." + fs::canonical(one.host_path).string();
-  straddle(container);
+  enter_namespace(container);
+  // From here an absolute path is the container's, and a relative one is the host's.
+  // NOLINTBEGIN(clang-analyzer-unix.Chroot)
+  if (chdir("/") != 0 || chroot(container.root.c_str()) != 0) throw_errno("enter", container.root);
   for (const Mount& one : mounts) {
     const fs::path point = make_mount_point(one.container_path, fs::is_directory(one.host_path));
     if (identity_of(point) == identity_of(one.host_path) && one.read_only) continue;
@@ -73,6 +74,7 @@ void mount_into(const OciContainer& container, std::vector<Mount> mounts) {
       throw_errno("mount the container's", one.container_path);
     }
   }
+  // NOLINTEND(clang-analyzer-unix.Chroot)
 }
 
 }  // namespace gpuslice::containers

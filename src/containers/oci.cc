@@ -25,7 +25,7 @@ Json part(const Json& document, const char* pointer) {
 }
 
 template <typename T>
-T part_or(const Json& document, const char* pointer, T otherwise) {
+T part_or(const Json& document, const char* pointer, const T& otherwise) {
   const Json found = part(document, pointer);
   return found.is_null() ? otherwise : found.get<T>();
 }

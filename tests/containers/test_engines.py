@@ -96,7 +96,9 @@ def test_a_restart_policy_brings_back_a_container_that_crashed_but_not_one_that_
     first = slices(station)["ever"]
     assert first["gpus"][0]["compute_limit"] == 25
     station.run("sh", "-c", f"kill -KILL {first['pids'][0]}", check=True)
-    wait_until(lambda: slices(station).get("ever", first)["started"] > first["started"], "a restart")
+    wait_until(
+        lambda: slices(station).get("ever", first)["started"] > first["started"], "a restart"
+    )
 
     station.run("gpuslice", "stop", "ever", check=True)
     wait_until(lambda: not engine.is_running("ever"), "Docker to give up")
@@ -107,7 +109,7 @@ def test_a_restart_policy_brings_back_a_container_that_crashed_but_not_one_that_
 
 @on("podman")
 def test_a_variable_or_an_annotation_gives_any_option_of_run(station, engine):
-    variable = ["--env", "GPUSLICE_OPTIONS=--memory 1.5G --compute=30 --gpu 1 --name odd"]
+    variable = ["--env", "GPUSLICE_OPTIONS='--memory 1.5G --compute=30 --gpu 1 --name odd'\r"]
     engine.run(["--detach", "--read-only", *CUSTOM.split(), *variable], *IDLE, check=True)
     (grant,) = slices(station)["odd"]["gpus"]
     assert (grant["memory_limit"], grant["compute_limit"], grant["index"]) == (1.5 * GiB, 30, 1)
@@ -134,7 +136,13 @@ def test_a_container_can_keep_its_room_over_a_restart_and_be_suspended(station, 
 def test_a_container_can_be_a_client_of_its_users_mps_server(station, engine):
     options = "--detach --name mps --ipc host --user 1234:1234 --device gpuslice.io/share=1of4"
     overlap = ["--env", "GPUSLICE_OPTIONS=--mode overlap"]
-    engine.run([*options.split(), *overlap], "gpuslice-load", "--duration=100s", "--pause=100ms", check=True)
+    engine.run(
+        [*options.split(), *overlap],
+        "gpuslice-load",
+        "--duration=100s",
+        "--pause=100ms",
+        check=True,
+    )
 
     def kinds():
         state = json.loads(station.run("gpuslice-sim", "inspect", check=True).stdout)
@@ -195,7 +203,9 @@ def test_a_rootless_container_counts_against_its_users_limits(engine):
 @on("podman")
 def test_a_runtime_that_skips_the_hook_gives_no_gpu(station, engine):
     spec = json.loads(station.path("/etc/cdi/gpuslice.io-slice.json").read_text())
-    spec.update(kind="example.com/hookless", devices=[{"name": "a", "containerEdits": {"env": ["A=1"]}}])
+    spec.update(
+        kind="example.com/hookless", devices=[{"name": "a", "containerEdits": {"env": ["A=1"]}}]
+    )
     station.path("/run/cdi/hookless.json").write_text(json.dumps(spec))
     result = engine.run("--device example.com/hookless=a", *TOO_MUCH)
     assert result.returncode != 0 and "a runtime that runs OCI hooks" in result.stderr, result
@@ -205,7 +215,9 @@ def test_a_runtime_that_skips_the_hook_gives_no_gpu(station, engine):
 def test_run_holds_a_container_in_the_foreground_and_stop_ends_it(station, engine):
     script = f"{' '.join(TOO_MUCH)} 2>&1; echo done; exec sleep 1000"
     line = engine.line("--name front --user 1234", "sh", "-c", script)
-    job = station.popen("gpuslice", "run", "--memory=2G", *line, uid=engine.uid, stdout=subprocess.PIPE)
+    job = station.popen(
+        "gpuslice", "run", "--memory=2G", *line, uid=engine.uid, stdout=subprocess.PIPE
+    )
     said = "".join(iter(lambda: job.stdout.readline() or "done\n", "done\n"))
     assert "free of 2 GiB" in said and "OUT_OF_MEMORY" in said and "cannot open" not in said
     station.run("gpuslice", "stop", "front", uid=engine.uid, check=True)
@@ -214,13 +226,16 @@ def test_run_holds_a_container_in_the_foreground_and_stop_ends_it(station, engin
 
 @on("docker")
 def test_run_refuses_a_detached_container_with_a_line_that_works(station, engine):
-    said = refusal(run(station, "--memory 1.5G", *engine.line("-itd --name later", *IDLE)))
+    line = engine.line("-itd --name later", *IDLE)
+    said = refusal(station.run("gpuslice", "run", "--memory", "1.5 GiB", *line))
     station.run("sh", "-c", said.partition(", run: ")[2], check=True)
     assert slices(station)["later"]["gpus"][0]["memory_limit"] == 1.5 * GiB
 
 
 @on("podman")
-def test_a_script_that_mounts_the_slice_by_hand_works_and_one_that_does_not_is_told(station, engine):
+def test_a_script_that_mounts_the_slice_by_hand_works_and_one_that_does_not_is_told(
+    station, engine
+):
     mounts = '-v "$LD_PRELOAD:/q.so" -e LD_PRELOAD=/q.so -v "$GPUSLICE_SLICE:/run/gpuslice-slice"'
     by_hand = run(station, "--memory 2G", "sh", "-c", " ".join(engine.line(mounts, *TOO_MUCH)))
     assert_capped(by_hand, "2 GiB")
@@ -255,8 +270,18 @@ def test_apptainer_stays_in_the_slice(station, options, cleanenv):
     binds = ",".join(f"{source}:{target}" for source, target in station.driver.items())
     # The job's own mounts come in both of the variables that Apptainer has for them.
     first, _, rest = binds.partition(",")
-    line = ("env", f"APPTAINER_BIND={rest}", "apptainer", "exec", *cleanenv, station.root, *TOO_MUCH)
-    result = run(station, f"--memory 2G {options}", *line, uid=ALICE, env={"APPTAINER_BINDPATH": first})
+    line = (
+        "env",
+        f"APPTAINER_BIND={rest}",
+        "apptainer",
+        "exec",
+        *cleanenv,
+        station.root,
+        *TOO_MUCH,
+    )
+    result = run(
+        station, f"--memory 2G {options}", *line, uid=ALICE, env={"APPTAINER_BINDPATH": first}
+    )
     assert_capped(result, "2 GiB")
     assert "ld.so" not in result.stderr and "WARNING" not in result.stderr, result.stderr
 
@@ -265,7 +290,9 @@ def test_setup_can_be_repeated_and_undone_and_needs_root(station):
     station.path("/etc/enroot/hooks.d").mkdir(parents=True, exist_ok=True)
 
     def installed():
-        return sorted(p.name for d in ("cdi", "enroot/hooks.d") for p in station.path(f"/etc/{d}").iterdir())
+        return sorted(
+            p.name for d in ("cdi", "enroot/hooks.d") for p in station.path(f"/etc/{d}").iterdir()
+        )
 
     denied = station.run("gpuslice", "setup", "containers", uid=ALICE)
     assert denied.returncode == 1 and "sudo" in denied.stderr

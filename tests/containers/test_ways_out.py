@@ -63,13 +63,25 @@ int NAME(unsigned long long* address, size_t bytes) {
 
 def test_rtld_next_leads_to_the_cap_and_skips_no_other_interposer(box, tmp_path):
     for name in ("traced", "cuMemAlloc_v2"):
-        build = ["cc", "-shared", "-fPIC", f"-DNAME={name}", "-o", tmp_path / f"{name}.so", "-xc", "-"]
+        build = [
+            "cc",
+            "-shared",
+            "-fPIC",
+            f"-DNAME={name}",
+            "-o",
+            tmp_path / f"{name}.so",
+            "-xc",
+            "-",
+        ]
         driver = ["-xnone", "-Wl,--no-as-needed", box.directory / "libcuda.so.1"]
         subprocess.run([*build, *driver], input=TRACER, text=True, check=True)
     allocate = "traced(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(4 << 30))"
 
     plugin = hold(box, SIZE, stderr=subprocess.DEVNULL).init()
-    assert plugin.eval(f"import ctypes; ctypes.CDLL('{tmp_path}/traced.so').{allocate}") == OUT_OF_MEMORY
+    assert (
+        plugin.eval(f"import ctypes; ctypes.CDLL('{tmp_path}/traced.so').{allocate}")
+        == OUT_OF_MEMORY
+    )
 
     chain = f'LD_PRELOAD="$LD_PRELOAD:{tmp_path}/traced.so:{tmp_path}/cuMemAlloc_v2.so" exec "$@"'
     job = box.job("gpuslice", "run", *SIZE.split(), "sh", "-c", chain, "sh", stderr=subprocess.PIPE)
@@ -91,7 +103,9 @@ def test_services_that_change_their_user_keep_their_slice_and_no_other_user_gets
     job.eval(f"os.setuid({SERVICE + 2})")
     assert job.init().try_alloc(2 * GiB) == OUT_OF_MEMORY
 
-    variables = {name: job.eval(f"os.environ[{name!r}]") for name in ("LD_PRELOAD", "GPUSLICE_SLICE")}
+    variables = {
+        name: job.eval(f"os.environ[{name!r}]") for name in ("LD_PRELOAD", "GPUSLICE_SLICE")
+    }
     stranger = box.run(*LOAD, env=variables, uid=SERVICE + 3)
     assert "is another user's" in stranger.stderr and "new slice" not in stranger.stderr
 
@@ -164,7 +178,11 @@ def test_the_mounts_go_after_the_verb(box, stand_ins, line):
 @pytest.mark.parametrize(
     ("line", "advice"),
     [
-        ("docker run -itd image", "docker run --device gpuslice.io/slice=custom --env 'GPUSLICE_OPTIONS=--memory 1G --mode isolated' -itd image"),
+        (
+            "docker run -itd image",
+            "docker run --device gpuslice.io/slice=custom "
+            "--env 'GPUSLICE_OPTIONS=--memory 1G --mode isolated' -itd image",
+        ),
         ("podman run --rm --name a --detach image", "podman run --device"),
         ("sudo docker create image", "sudo docker create --device"),
         ("docker compose -f a.yaml up", "devices: [gpuslice.io/slice=custom]"),
@@ -185,10 +203,18 @@ def test_an_engines_other_commands_are_left_as_they_are(box, stand_ins, line):
 
 
 @pytest.mark.parametrize(
-    "option", ["--gpus device=1", '--gpus="device=1,7"', "--device nvidia.com/gpu=1", "-eNVIDIA_VISIBLE_DEVICES=1"]
+    "option",
+    [
+        "--gpus device=1",
+        '--gpus="device=1,7"',
+        "--device nvidia.com/gpu=1",
+        "-eNVIDIA_VISIBLE_DEVICES=1",
+    ],
 )
 def test_runs_slice_is_on_a_gpu_that_the_container_is_given(box, stand_ins, option):
-    said = run(box, SIZE, "docker", "run", *option.split(), "image", env=stand_ins, check=True).stdout
+    said = run(
+        box, SIZE, "docker", "run", *option.split(), "image", env=stand_ins, check=True
+    ).stdout
     assert [uuid in said for uuid in box.uuids()] == [False, True]
 
 
@@ -199,9 +225,13 @@ def test_a_containers_process_that_ignores_the_preload_list_is_told_of(machine, 
     (tmp_path / "docker").write_text('#!/bin/sh\necho "$@"; exec sleep 1000')
     (tmp_path / "docker").chmod(0o755)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    client = box.popen("gpuslice", "run", *SIZE.split(), tmp_path / "docker", "run", "--name=a", "image", **pipes)
+    client = box.popen(
+        "gpuslice", "run", *SIZE.split(), tmp_path / "docker", "run", "--name=a", "image", **pipes
+    )
     directory = re.search("src=([^,]*),dst=/run/gpuslice-slice,", client.stdout.readline())[1]
-    mount = f'mount -t tmpfs none /run; mount --mkdir --bind {directory} /run/gpuslice-slice; exec "$@"'
+    mount = (
+        f'mount -t tmpfs none /run; mount --mkdir --bind {directory} /run/gpuslice-slice; exec "$@"'
+    )
     job = box.job("unshare", "--mount", "sh", "-ec", mount, "sh").init()
     assert f"process {job.pid} has escaped from the slice 'a'" in client.stderr.readline()
     assert job.pid in slices(box)["a"]["pids"]

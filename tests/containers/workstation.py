@@ -1,10 +1,9 @@
-"""A machine with simulated GPUs, a system agent and real container engines, sealed in namespaces."""
+"""A machine with simulated GPUs, a system agent and real engines, sealed in namespaces."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -157,7 +156,9 @@ class Workstation(Host):
     def _describe_gpus(self) -> None:
         """Stands in for NVIDIA's CDI spec. The device `1` has only the second GPU's file."""
         driver = self.env["GPUSLICE_SIM_DIR"]
-        self.driver = {f"{driver}/{name}": f"/usr/lib/{name}" for name in ("libcuda.so.1", "libnvidia-ml.so.1")}
+        self.driver = {
+            f"{driver}/{name}": f"/usr/lib/{name}" for name in ("libcuda.so.1", "libnvidia-ml.so.1")
+        }
         self.driver[driver] = "/usr/lib/gpuslice-sim.link"
         mounts = [
             {"hostPath": source, "containerPath": target, "options": ["bind"]}

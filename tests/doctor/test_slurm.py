@@ -190,7 +190,12 @@ PYXIS = "include plugstack.conf.d/*"
         (NO_HOOKS + "PlugStackConfig=/gone\n", [OURS], "problem", ["there is no Prolog"]),
         (SLURM_CONF, ["include plugstack.conf"], "problem", ["without end"]),
         (SLURM_CONF, ["required tmp.so mount=/dev/shm"], "warning", ["private /dev/shm"]),
-        (SLURM_CONF + "JobContainerType=job_container/tmpfs\n", [], "warning", ["private /dev/shm"]),
+        (
+            SLURM_CONF + "JobContainerType=job_container/tmpfs\n",
+            [],
+            "warning",
+            ["private /dev/shm"],
+        ),
     ],
 )
 def test_plugstack_conf_and_the_traps_of_containers(doctor, tmp_path, slurm, plugins, level, texts):

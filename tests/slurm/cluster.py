@@ -126,7 +126,9 @@ class Cluster:
     def _build_plugins(self, sources: Sequence[Path]) -> None:
         lines = []
         for source in sources:
-            require((HEADERS / "slurm/spank.h").exists(), "needs spank.h: run tools/install-deps test")
+            require(
+                (HEADERS / "slurm/spank.h").exists(), "needs spank.h: run tools/install-deps test"
+            )
             library = self.dir / f"{source.stem}.so"
             build = ["cc", "-shared", "-fPIC", "-o", library, source]
             subprocess.run([*build, "-Wall", "-Wextra", "-Werror", "-isystem", HEADERS], check=True)

@@ -91,7 +91,9 @@ def test_apptainer_is_capped_and_a_job_that_is_submitted_from_a_slice_drops_its_
 def test_with_autodetect_nvidia_the_slice_is_on_the_gpu_of_slurms_device_file(cluster):
     if RELEASE == "22.05":
         pytest.skip("Slurm has AutoDetect=nvidia from 24.11: run make test-slurm-24.11")
-    node = cluster(gres="AutoDetect=nvidia\nName=mps Count=1200 Flags=all_sharing\n", detectable=True)
+    node = cluster(
+        gres="AutoDetect=nvidia\nName=mps Count=1200 Flags=all_sharing\n", detectable=True
+    )
     listed = node.run("slurmd", "-G", "-N", "n1").stderr
     jobs = [node.job("--gres=mps:100") for _ in range(2)]
     for job in jobs:
