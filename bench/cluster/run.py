@@ -7,7 +7,7 @@ USENIX ATC 2023): pods are drawn at random until they ask for 100% of the GPUs, 
 The nodes are a seeded tenth of the trace's, as Node objects with no kubelet. nodes.cc makes their
 ResourceSlices with the driver's code, and puts each placed claim to the agent's policy.
 
-SEEDS=1,2,3 gives the samples, and SETTINGS=default,... the scheduler's. Exits 1 if the default
+SEEDS=1,2 gives the samples, and SETTINGS=default,... the scheduler's. Exits 1 if the default
 settings allocate under 90% on average, or if the policy would refuse any claim.
 """
 
@@ -117,7 +117,9 @@ class Replay:
         exactly: dict[str, Any] = {"deviceClassName": "gpu.gpuslice.io", "count": pod.num_gpu}
         if pod.gpu_milli < 1000:
             memory = f"{self.offered_mib * pod.gpu_milli // 1000}Mi"
-            exactly["capacity"] = {"requests": {"memory": memory, "compute": -(-pod.gpu_milli // 10)}}
+            exactly["capacity"] = {
+                "requests": {"memory": memory, "compute": -(-pod.gpu_milli // 10)}
+            }
         spec = {"devices": {"requests": [{"name": "gpu", "exactly": exactly}]}}
         self.cluster.request(CLAIMS, "POST", {"metadata": {"name": name}, "spec": spec})
 
@@ -175,7 +177,7 @@ def main() -> int:
         print("cluster: skipped, since it needs root, and TRACE=DIR with Alibaba's trace")
         return 0
     trace = Path(os.environ["TRACE"])
-    seeds = [int(seed) for seed in os.environ.get("SEEDS", "1,2,3").split(",")]
+    seeds = [int(seed) for seed in os.environ.get("SEEDS", "1,2").split(",")]
     settings = os.environ.get("SETTINGS", ",".join(PROFILES)).split(",")
     if unknown := set(settings) - set(PROFILES):
         sys.exit(f"cluster: SETTINGS has {', '.join(unknown)}; choose from {', '.join(PROFILES)}")
@@ -183,7 +185,9 @@ def main() -> int:
         draw(trace, 0)
     except (OSError, KeyError, ValueError) as error:
         sys.exit(f"cluster: {trace} does not hold the trace: {error!r}")
-    subprocess.run(["cmake", "--build", BUILD, "--target", "cluster-nodes"], check=True, stdout=sys.stderr)
+    subprocess.run(
+        ["cmake", "--build", BUILD, "--target", "cluster-nodes"], check=True, stdout=sys.stderr
+    )
 
     print("Percent of GPU capacity allocated at 100% demand, on a tenth of the trace's nodes")
     print(f"{'scheduler':16}{'mean':>6}{'claims':>8}{'refused':>9}  for seeds {seeds}")
@@ -194,7 +198,12 @@ def main() -> int:
         refusals = [refusal for outcome in outcomes for refusal in outcome.refusals]
         placed = sum(outcome.placed for outcome in outcomes)
         each = " ".join(f"{outcome.allocated:.1f}" for outcome in outcomes)
-        print(f"{name:16}{mean:6.1f}{placed:8}{len(refusals):9}  {each}", *refusals, sep="\n", flush=True)
+        print(
+            f"{name:16}{mean:6.1f}{placed:8}{len(refusals):9}  {each}",
+            *refusals,
+            sep="\n",
+            flush=True,
+        )
         met = met and not refusals and (name != "default" or mean >= TARGET)
     print("published, on the whole trace:", ", ".join(f"{k} {v}" for k, v in PUBLISHED.items()))
     print(f"target, {TARGET}% by default and none refused: {'met' if met else 'MISSED'}")

@@ -185,7 +185,8 @@ class Cluster(ControlPlane):
         hold = "echo $GPUSLICE_SIM_DIR && exec cat"
         machine = self._start("env", "TMPDIR=/var/lib", *launch, hold, node=node)
         driver = self._machines[node] = machine.stdout.readline().strip()
-        script = f"""mkdir -p /var/run/cdi /run/nvidia && cat >/run/spec && ln -s {driver} /run/nvidia/driver
+        script = f"""mkdir -p /var/run/cdi /run/nvidia && cat >/run/spec
+            ln -s {driver} /run/nvidia/driver
             mv /run/spec /var/run/cdi/{OPERATORS_SPEC}"""
         spec = operators_spec(driver, gpus=int(self._gpus.split("x")[0]))
         self.on_node("sh", "-ec", script, node=node, text=spec)
@@ -209,7 +210,11 @@ class Cluster(ControlPlane):
     def leftovers(self, node: str = "node1") -> list[str]:
         """gpuslice's files, and MPS's processes."""
         places = ["/run/gpuslice", "/var/lib/gpuslice", "/dev/shm/gpuslice"]
-        shared = ["/var/run/cdi/", "/var/lib/kubelet/device-plugins", "/var/lib/kubelet/plugins_registry"]
+        shared = [
+            "/var/run/cdi/",
+            "/var/lib/kubelet/device-plugins",
+            "/var/lib/kubelet/plugins_registry",
+        ]
         files = self.on_node("find", *places, *shared, "-mindepth", "1", node=node).split()
         programs = self.on_node("ps", "-eo", "comm", node=node).split()
         return [f for f in files if "gpuslice" in f] + [p for p in programs if "nvidia-cuda" in p]
@@ -294,7 +299,10 @@ class Cluster(ControlPlane):
     def describe(self) -> str:
         """For a test that has failed."""
         overview = "kubectl get pods -o wide; kubectl get events | grep Warning | grep -v DNS"
-        scripts = {"control": overview, **dict.fromkeys(self.nodes, "tail -n 40 /var/log/pods/*/*/*.log")}
+        scripts = {
+            "control": overview,
+            **dict.fromkeys(self.nodes, "tail -n 40 /var/log/pods/*/*/*.log"),
+        }
         results = (self.attempt("exec", "sh", "-c", s, node=node) for node, s in scripts.items())
         return "".join(result.stdout for result in results)
 
@@ -315,4 +323,6 @@ def works(job: Job) -> bool:
 
 def gpu_nodes(job: Job) -> list[str]:
     """The container's /dev/nvidiaN."""
-    return sorted(name for name in job.eval("os.listdir('/dev')") if re.fullmatch(r"nvidia\d+", name))
+    return sorted(
+        name for name in job.eval("os.listdir('/dev')") if re.fullmatch(r"nvidia\d+", name)
+    )

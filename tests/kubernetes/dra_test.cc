@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
+#include "../unit/samples.h"
 #include "kubernetes/dra/resource_slice.h"
 #include "policy/placement.h"
 
@@ -88,6 +89,18 @@ testing::AssertionResult refuses(std::string_view cause, const std::function<voi
 Json devices_for(int minor, const Status& status) {
   const Pool pool{.node = "node", .node_uid = "1", .kubernetes_minor = minor};
   return Json::parse(resource_slice(pool, make_offers(config(), status, {})))["spec"]["devices"];
+}
+
+// A driver must find the same lease for it, or it would release that and ask for another.
+TEST(Claim, OneThatAnEarlierDriverKeptHasTheSameKeyAndTerms) {
+  const Claim claim = read_claim(sample("claim-1.json")).value_or(Claim());
+  ASSERT_EQ(claim.shares.size(), 1);
+  EXPECT_EQ(claim.key(),
+            "kubernetes/claim/f20e166c-5f20-40a6-a365-297804403e47/"
+            "2288f93a-b57b-44b8-a505-8734e2c19f95");
+  EXPECT_EQ(claim.shares[0].gpu.text, "GPU-49706112-cb79-a020-e8fa-a86f470ddc23");
+  EXPECT_EQ(claim.shares[0].memory, 10 * kGiB);
+  EXPECT_EQ(claim.parameters, (Parameters{.burst = true, .priority = Priority::kHigh}));
 }
 
 TEST(Claim, ItsSizeIsWhatTheSchedulerCharged) {

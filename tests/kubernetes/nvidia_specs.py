@@ -29,7 +29,9 @@ def operators_spec(driver: str, gpus: int) -> str:
     nodes = [*(f"/dev/nvidia{minor}" for minor in range(gpus)), *CONTROL_NODES]
     nodes.append("/dev/nvidia-caps/nvidia-cap1")  # which lets its holder configure MIG
     mounts = {f"/usr/lib/{name}": name for name in ("libcuda.so.1", "libnvidia-ml.so.1")}
-    mounts |= {f"/usr/bin/nvidia-cuda-mps-{n}": f"nvidia-cuda-mps-{n}" for n in ("control", "server")}
+    mounts |= {
+        f"/usr/bin/nvidia-cuda-mps-{n}": f"nvidia-cuda-mps-{n}" for n in ("control", "server")
+    }
     mounts |= {f"/usr/{name}/gpuslice-sim.link": "." for name in ("lib", "bin")}
     node_list = ", ".join(f"{{path: {path}, hostPath: /dev/null}}" for path in nodes)
     mount_list = ", ".join(

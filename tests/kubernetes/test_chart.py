@@ -19,7 +19,9 @@ def fields(values, key):
     """Each of the manifests' values for a key, where the chart writes that as JSON."""
     result = template(values)
     assert result.returncode == 0, result.stderr
-    return [json.loads(text) for text in re.findall(rf"^ *{key}: (.*)", result.stdout, re.MULTILINE)]
+    return [
+        json.loads(text) for text in re.findall(rf"^ *{key}: (.*)", result.stdout, re.MULTILINE)
+    ]
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,9 @@ def mode_isolated_needs_no_mps_in_the_pod(cluster):
 
 def nvidias_runtime_takes_our_pods_though_it_refuses_a_uuid(cluster):
     uuid = cluster.ls()["gpus"][0]["uuid"]
-    by_name = container("true", resources={}, env=[{"name": "NVIDIA_VISIBLE_DEVICES", "value": uuid}])
+    by_name = container(
+        "true", resources={}, env=[{"name": "NVIDIA_VISIBLE_DEVICES", "value": uuid}]
+    )
     cluster.create("by-name", by_name, runtimeClassName="nvidia")
     cluster.create("classy", container("gpuslice-load --memory 1G"), runtimeClassName="nvidia")
     assert (cluster.outcome("by-name"), cluster.outcome("classy")) == ("Failed", "Succeeded")
@@ -173,7 +175,9 @@ def the_dra_driver_says_which_gate_it_lacks_and_publishes_nothing(cluster):
     cluster.install("--set=driver=dra")
     script = "cat /var/log/pods/*/dra/*.log 2>/dev/null; true"
     cluster.wait(lambda: "DRAConsumableCapacity" in cluster.on_node("sh", "-c", script), "why")
-    assert not any(s["spec"].get("devices") for s in cluster.items(f"{RESOURCES}/resourceslices").values())
+    assert not any(
+        s["spec"].get("devices") for s in cluster.items(f"{RESOURCES}/resourceslices").values()
+    )
 
 
 def uninstalling_restores_the_node(cluster):

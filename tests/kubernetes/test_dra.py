@@ -22,13 +22,14 @@ from support.host import PYTHON
 
 DRIVER = "gpu.gpuslice.io"
 CLAIMS = f"{RESOURCES}/namespaces/default/resourceclaims"
+RECORDS = "/var/lib/gpuslice/claims"
 OUT_OF_MEMORY = 2
 MULTIPROCESSORS = 16  # the attribute's number
 CALL_AGENT = """import socket, sys
 agent = socket.socket(socket.AF_UNIX)
 agent.connect("/run/gpuslice/agent.sock")
 agent.sendall(sys.stdin.buffer.read())
-agent.recv(1)"""
+print(agent.makefile().readline())"""
 
 
 def ask(name="gpu", count=1, **capacity):
@@ -46,7 +47,13 @@ def claim(cluster, name, *requests, **parameters):
 def container(*claims, name="main", script="exec sleep 1000", **fields):
     resources = {"claims": [{"name": one} for one in claims]}
     image = "localhost/workload:test"
-    return {"name": name, "image": image, "command": ["sh", "-c", script], "resources": resources, **fields}
+    return {
+        "name": name,
+        "image": image,
+        "command": ["sh", "-c", script],
+        "resources": resources,
+        **fields,
+    }
 
 
 def create(cluster, name, *containers, node=None, **spec):
@@ -66,8 +73,21 @@ def published(cluster, node):
     return [device for device in devices if device["attributes"]["type"]["string"] == "gpu"]
 
 
+def memory_of(device):
+    return int(device["capacity"]["memory"]["value"].removesuffix("Mi")) * MiB
+
+
 def offers(cluster, node, count):
     cluster.wait(lambda: len(published(cluster, node)) == count, f"{count} GPUs on {node}")
+
+
+def driver_on_node1(cluster, restarts=0):
+    return cluster.running(cluster.ready_pod()["metadata"]["name"], restarts, position=1)
+
+
+def call_agent(cluster, kind, node="node1", **fields):
+    call = json.dumps({"version": 1, "type": kind, **fields})
+    return json.loads(cluster.on_node(PYTHON, "-c", CALL_AGENT, node=node, text=call + "\n"))
 
 
 def size_in(cluster, running):
@@ -84,9 +104,10 @@ def gpus_are_published_with_nvidias_attribute_names(cluster):
     attributes = {name: next(iter(value.values())) for name, value in device["attributes"].items()}
     assert (attributes["uuid"], attributes["productName"]) == (gpu["uuid"], gpu["name"])
     assert (attributes["architecture"], attributes["cudaComputeCapability"]) == ("Ampere", "8.0.0")
-    assert {"driverVersion", "cudaDriverVersion", "resource.kubernetes.io/pciBusID"} < set(attributes)
-    memory = int(device["capacity"]["memory"]["value"].removesuffix("Mi")) * MiB
-    assert 0 < gpu["memory_usable"] - memory < 100 * MiB
+    assert {"driverVersion", "cudaDriverVersion", "resource.kubernetes.io/pciBusID"} < set(
+        attributes
+    )
+    assert 0 < gpu["memory_usable"] - memory_of(device) < 100 * MiB
     assert device["capacity"]["compute"]["value"] == "100"
 
 
@@ -104,7 +125,9 @@ def the_scheduler_knows_each_gpu(cluster):
         cluster.running(name)
     claim(cluster, "fifth", size)
     create(cluster, "fifth")
-    cluster.wait(lambda: "cannot allocate" in str(cluster.status("fifth")), "the scheduler's answer")
+    cluster.wait(
+        lambda: "cannot allocate" in str(cluster.status("fifth")), "the scheduler's answer"
+    )
     for node in cluster.nodes:
         assert [gpu["memory_granted"] for gpu in cluster.ls(node)["gpus"]] == [10 * GiB] * 2
 
@@ -120,12 +143,12 @@ def a_claim_is_an_enforced_slice_in_either_mode(cluster):
         assert gpu_nodes(job) == [f"nvidia{own['minor']}"]
     assert jobs["mps"].ok("cuDeviceGetAttribute", Out("i"), MULTIPROCESSORS, 0) <= 108 * 0.3
     terms = {
-        s["name"]: (s["mode"], s["burst"], s["gpus"][0]["compute_limit"])
+        s["name"]: (s["mode"], s["burst"], s["priority"], s["gpus"][0]["compute_limit"])
         for s in found["slices"]
     }
     assert terms == {
-        "default/mps": ("overlap", False, 30),
-        "default/paced": ("isolated", True, 30),
+        "default/mps": ("overlap", False, "normal", 30),
+        "default/paced": ("isolated", True, "high", 30),
     }
     return list(jobs.values())
 
@@ -139,8 +162,10 @@ def a_successor_waits_for_its_predecessors_room(cluster):
 
 def containers_and_pods_that_share_a_claim_share_its_cap(cluster):
     claim(cluster, "shared", ask(memory="4Gi"))
-    create(cluster, "pair", container("shared", name="a"), container("shared", name="b"))
-    create(cluster, "friend", container("shared"))
+    create(
+        cluster, "pair", container("shared", name="a"), container("shared", name="b"), node="node1"
+    )
+    create(cluster, "friend", container("shared"), node="node1")
     places = cluster.running("pair"), cluster.running("pair", position=1), cluster.running("friend")
     first, *others = (cluster.job(place).init() for place in places)
     first.alloc(2 * GiB)
@@ -159,15 +184,21 @@ def shares_on_several_gpus_are_one_slice(cluster):
     grants = cluster.slices("node2")["default/wide"]["gpus"]
     sizes = [(grant["memory_limit"], grant["compute_limit"]) for grant in grants]
     assert sizes == [(5 * GiB, 20), (2560 * MiB, 10)]
-    assert [job.ok("cuDeviceTotalMem_v2", Out("Q"), device) for device in (0, 1)] == [5 * GiB, 2560 * MiB]
+    assert [job.ok("cuDeviceTotalMem_v2", Out("Q"), device) for device in (0, 1)] == [
+        5 * GiB,
+        2560 * MiB,
+    ]
 
 
 def two_claims_suit_two_containers_but_not_one(cluster):
     claim(cluster, "left", ask(memory="1Gi"))
     claim(cluster, "right", ask(memory="2Gi"))
-    create(cluster, "apart", container("left", name="a"), container("right", name="b"), node="node1")
+    create(
+        cluster, "apart", container("left", name="a"), container("right", name="b"), node="node1"
+    )
     sizes = [size_in(cluster, cluster.running("apart", position=position)) for position in (0, 1)]
     assert sizes == [GiB, 2 * GiB]
+    cluster.on_node("cp", "--archive", RECORDS, "/run/earlier-claims")
     create(cluster, "together", container("left", "right"))
     assert cluster.outcome("together") == "Failed"
     assert "gpuslice-allows-one-claim-in-a-container" in str(cluster.status("together"))
@@ -187,19 +218,29 @@ def a_bad_claim_is_told_why(cluster):
     choices = [{"name": "one", "deviceClassName": DRIVER, "capacity": {"requests": {"mem": "1Gi"}}}]
     spec = {"spec": {"devices": {"requests": [{"name": "gpu", "firstAvailable": choices}]}}}
     with pytest.raises(Refused, match="are memory and compute"):
-        cluster.request(f"{CLAIMS[:-1]}templates", "POST", {"metadata": {"name": "t"}, "spec": spec})
+        cluster.request(
+            f"{CLAIMS[:-1]}templates", "POST", {"metadata": {"name": "t"}, "spec": spec}
+        )
 
 
 def the_driver_can_publish_only_its_own_node(cluster):
     uid = cluster.ready_pod("node1")["metadata"]["uid"]
-    token = cluster.on_node("cat", f"/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~projected/token/token")
+    token = cluster.on_node(
+        "cat", f"/var/lib/kubelet/pods/{uid}/volumes/kubernetes.io~projected/token/token"
+    )
 
     def as_driver(*arguments, body=""):
-        return cluster.attempt("exec", "kubectl", f"--token={token}", *arguments, node="node1", text=body)
+        return cluster.attempt(
+            "exec", "kubectl", f"--token={token}", *arguments, node="node1", text=body
+        )
 
     def publish(node):
         pool = {"name": node, "generation": 1, "resourceSliceCount": 1}
-        body = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice", "metadata": {"name": "x"}}
+        body = {
+            "apiVersion": "resource.k8s.io/v1",
+            "kind": "ResourceSlice",
+            "metadata": {"name": "x"},
+        }
         body["spec"] = {"driver": DRIVER, "nodeName": node, "pool": pool}
         path = f"--raw={RESOURCES}/resourceslices?dryRun=All"
         return as_driver("create", path, "--filename=-", body=json.dumps(body))
@@ -213,6 +254,7 @@ def a_gpu_is_withdrawn_while_it_is_drained_or_faulty(cluster):
     second = published(cluster, "node2")[1]
     cluster.on_node(BIN / "gpuslice", "drain", "0", node="node2")
     cluster.wait(lambda: published(cluster, "node2") == [second], "GPU 0 to be withdrawn")
+    cluster.on_node("test", "-s", "/var/lib/gpuslice/drained.jsonl", node="node2")  # for a reboot
     cluster.on_node(BIN / "gpuslice", "undrain", "0", node="node2")
     offers(cluster, "node2", 2)
     cluster.set_knobs("mps_start_fails=1", "xid.0=79", node="node2")
@@ -221,15 +263,25 @@ def a_gpu_is_withdrawn_while_it_is_drained_or_faulty(cluster):
     offers(cluster, "node2", 2)
 
 
+def the_room_of_a_job_that_is_no_claims_is_withheld(cluster):
+    request = {"key": "other", "demand": {"memory": 2 * GiB, "gpus": ["0"]}, "lease": {}}
+    assert call_agent(cluster, "acquire", "node2", request=request)["type"] == "granted"
+    first = lambda: published(cluster, "node2")[:1]  # noqa: E731
+    cluster.wait(lambda: [memory_of(gpu) // GiB for gpu in first()] == [13], "less to be offered")
+
+
 def a_limit_of_one_gpu_gets_a_whole_one_and_the_manuals_pod_runs(cluster):
+    """The scheduler comes to GPU 0 first, but that has a job on it."""
     whole = {"limits": {"nvidia.com/gpu": 1}}
     cluster.create("old", container(script="gpuslice-load --memory 15G", resources=whole))
+    assert cluster.outcome("old") == "Succeeded"
     manual = (ROOT / "docs/guides/kubernetes.md").read_text()
     (example,) = re.findall(r"```yaml\n(apiVersion: resource.*?)```", manual, re.DOTALL)
     example = example.replace("20Gi", "12Gi").replace("IMAGE", "localhost/workload:test")
     example = example.replace("[python, train.py]", "[gpuslice-load, --memory, 11G]")
     cluster.on_node("kubectl", "create", "--filename=-", text=example)
-    assert (cluster.outcome("old"), cluster.outcome("train")) == ("Succeeded", "Succeeded")
+    assert cluster.outcome("train") == "Succeeded"
+    call_agent(cluster, "release", "node2", key="other")
     cluster.wait(lambda: not cluster.slices("node2"), "their slices to be freed")
 
 
@@ -248,18 +300,29 @@ def restarts_leave_running_pods_alone(cluster, jobs):
     assert {name: entry["started"] for name, entry in cluster.slices().items()} == before
 
 
+def what_kubelet_has_forgotten_is_released(cluster):
+    """Two claims that were deallocated while the driver was away, and a lease with no claim."""
+    cluster.on_node("cp", "--archive", "--no-clobber", "/run/earlier-claims/.", RECORDS)
+    records = lambda: len(cluster.on_node("ls", RECORDS).split())  # noqa: E731
+    assert records() == 4
+    cluster.kill(driver_on_node1(cluster))
+    stray = {"key": "kubernetes/1", "demand": {"memory": GiB}, "lease": {"any_user": True}}
+    assert call_agent(cluster, "acquire", request=stray)["type"] == "granted"
+    cluster.wait(lambda: records() == 2, "the claims to be dropped")
+    cluster.wait(lambda: set(cluster.slices()) == {"default/mps", "default/paced"}, "two slices")
+
+
 def what_is_lost_while_the_api_server_is_away_is_made_again(cluster, job, other_job):
     """Both pods lose their CDI specs. "paced", which has `other_job`, loses its slice too."""
     old = cluster.slices()["default/paced"]
     other_job.send("os._exit(0)")
     paced = cluster.running("paced")
-    driver = cluster.running(cluster.ready_pod()["metadata"]["name"], position=1)
+    driver = driver_on_node1(cluster, restarts=1)
     cluster.on_node("touch", "/run/kube-apiserver.held", node="control")
     cluster.control("restart", "kube-apiserver", node="control")
     cluster.on_node("sh", "-c", "rm /var/run/cdi/*gpuslice*")
     cluster.kill(driver)
-    release = json.dumps({"version": 1, "type": "release", "key": old["lease"]})
-    cluster.on_node(PYTHON, "-c", CALL_AGENT, text=release + "\n")
+    call_agent(cluster, "release", key=old["lease"])
     specs = lambda: cluster.on_node("ls", "/var/run/cdi").count("gpuslice")  # noqa: E731
     cluster.wait(lambda: specs() == 3, "the GPUs' spec and both claims'")
     started = lambda: cluster.slices().get("default/paced", old)["started"]  # noqa: E731
@@ -305,8 +368,10 @@ def test_two_nodes_from_installing_the_chart_to_uninstalling_it():
         the_driver_can_publish_only_its_own_node(cluster)
         cluster.delete("fourth", "fifth", "wide", "apart", "together", "typo")
         a_gpu_is_withdrawn_while_it_is_drained_or_faulty(cluster)
+        the_room_of_a_job_that_is_no_claims_is_withheld(cluster)
         a_limit_of_one_gpu_gets_a_whole_one_and_the_manuals_pod_runs(cluster)
         restarts_leave_running_pods_alone(cluster, jobs)
+        what_kubelet_has_forgotten_is_released(cluster)
         what_is_lost_while_the_api_server_is_away_is_made_again(cluster, *jobs)
         pods_get_their_slices_back_after_a_reboot(cluster)
         uninstalling_restores_the_nodes(cluster)

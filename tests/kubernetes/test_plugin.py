@@ -248,7 +248,9 @@ def test_pass_device_specs_passes_the_nodes_that_the_host_has(node):
     node = node(flags, gpus="2x16GiB", minor_order="reversed")
     for name in "nvidia0", "nvidia1", "nvidiactl", "nvidia-uvm":
         node.put(f"/run/nvidia/driver/dev/{name}")
-    passed = {(d.container_path, d.host_path, d.permissions) for d in node.admit("a").answer.devices}
+    passed = {
+        (d.container_path, d.host_path, d.permissions) for d in node.admit("a").answer.devices
+    }
     names = "nvidia1", "nvidiactl", "nvidia-uvm"
     assert passed == {(f"/dev/{n}", f"/run/nvidia/driver/dev/{n}", "rw") for n in names}
 

@@ -53,7 +53,6 @@ class Driver final : public Preparer {
       : node_(node), agent_(node.state, StartAgent::kNever), api_(service_account) {}
 
   void round() {
-    reporter_.attempt("claims that have gone", [&] { sweep(); });
     std::vector<GpuOffer> offers;
     try {
       offers = hear_from_agent();
@@ -128,6 +127,8 @@ class Driver final : public Preparer {
 
   std::vector<GpuOffer> hear_from_agent() {
     const protocol::Configuration configuration = agent_.configuration(Deadline(kAgentTimeout));
+    reporter_.attempt("claims that have gone", [&] { sweep(); });
+
     // Claims come and go during the call, and its answer may have the slice of any of them.
     std::vector<Claim> claims;
     add_known_claims(claims);

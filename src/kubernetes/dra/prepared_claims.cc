@@ -7,14 +7,28 @@ namespace gpuslice::kubernetes::dra {
 namespace {
 
 constexpr const char* kClaimKind = "k8s.gpuslice.io/claim";
+constexpr const char* kClaimFile = "/claim.json";
 
 // A container has one slice. Given two claims, it would silently be held to whichever the runtime
-// mounts last, and a driver is not told which containers a claim is for. So each claim's directory
-// is mounted here, read-only, and its file again inside that. The second claim's directory covers
-// the first's, whose file then has no place to go: the runtime fails, with this path in its error.
+// mounts last, and a driver is not told which containers a claim is for. So each claim has two
+// mounts that only fit each other: a tree, at one path for all claims, and a directory deep inside
+// it that is named after the claim, as in 3/f/0/…. Every other branch of the tree is a plain file.
+// With another claim's tree on top, the runtime cannot mount the directory, and fails with this
+// path in its error. A read-only tree would not do, since crun makes it so only at the end.
 constexpr const char* kOneClaimOnly = "/run/gpuslice-allows-one-claim-in-a-container";
 
-std::string file_name_for(const std::string& uid) { return uid + ".json"; }
+std::vector<Mount> make_exclusive_mounts(const std::string& tree, const std::string& uid) {
+  constexpr std::size_t kDepth = 8;  // A UID begins with so many random hexadecimal digits.
+  std::string branch;
+  for (const char own : uid.substr(0, kDepth)) {
+    make_directory(fmt::format("{}{}/{}", tree, branch, own), 0755);
+    for (const char other : std::string_view("0123456789abcdef")) {
+      if (other != own) open_file(fmt::format("{}{}/{}", tree, branch, other), O_RDONLY | O_CREAT);
+    }
+    branch += {'/', own};
+  }
+  return {{kOneClaimOnly, tree}, {kOneClaimOnly + branch, tree + branch}};
+}
 
 }  // namespace
 
@@ -39,7 +53,7 @@ PreparedClaims::PreparedClaims(const Node& node) : node_(node) {
 }
 
 void PreparedClaims::adopt(const std::string& uid) {
-  const std::string path = directory_of(uid) + "/" + file_name_for(uid);
+  const std::string path = directory_of(uid) + kClaimFile;
   const auto text = read_file(path, SIZE_MAX);
   if (!text && errno != ENOENT) throw_errno("read", path);
   // Nothing, or only zeros: the driver or the power failed as it was written, and kubelet asks
@@ -61,9 +75,8 @@ std::string PreparedClaims::spec_path(const std::string& uid) const {
 
 void PreparedClaims::write_spec(Record& record, Entry entry) const {
   const std::string& uid = record.claim.id.uid;
-  const std::string file = "/" + file_name_for(uid);
-  entry.mounts.push_back({kOneClaimOnly, directory_of(uid)});
-  entry.mounts.push_back({kOneClaimOnly + file, directory_of(uid) + file});
+  std::ranges::move(make_exclusive_mounts(directory_of(uid) + "/tree", uid),
+                    std::back_inserter(entry.mounts));
   record.spec = cdi::to_json({.kind = kClaimKind, .devices = {{uid, {std::move(entry)}}}});
   provide_cdi_spec(spec_path(uid), record.spec);
 }
@@ -71,13 +84,8 @@ void PreparedClaims::write_spec(Record& record, Entry entry) const {
 void PreparedClaims::add(const Claim& claim, const std::string& json, const Entry& entry) {
   const std::lock_guard lock(mutex_);
   const std::string& uid = claim.id.uid;
-  const std::string path = directory_of(uid) + "/" + file_name_for(uid);
-  // Replacing the file would take it from under the mounts of running containers.
-  const auto found = records_.find(uid);
-  if (found == records_.end() || found->second.claim.key() != claim.key() || !status_of(path)) {
-    make_directory(directory_of(uid), 0755);
-    replace_file(path, json);
-  }
+  make_directory(directory_of(uid), 0700);
+  replace_file(directory_of(uid) + kClaimFile, json);
   write_spec(records_[uid] = {claim}, entry);
 }
 
