@@ -62,7 +62,7 @@ test-sweeps: build-tests
 # The Slurm tests on Debian 13's Slurm. `make test` runs them on Debian 12's, which is 22.05.
 test-slurm-24.11: build-tests
 	@tools/unpack-suites deps/slurm-24.11.suites
-	TEST_SLURM_RELEASE=24.11 $(PYTHON) -m pytest -n 3 tests/slurm
+	TEST_SLURM_RELEASE=24.11 $(PYTHON) -m pytest -n 3 tests/slurm tests/hardware/test_front_ends.py
 
 # Every step of deploy/Dockerfile, with buildah and no registry. It needs root: too much for CI.
 test-image: all
@@ -131,7 +131,7 @@ aarch64:
 	@tools/install-deps build cross
 	@tools/unpack-suites deps/cross.suites arm64
 	@cmake -S . -B build-aarch64 -G Ninja --toolchain cmake/aarch64.cmake -DGPUSLICE_KUBERNETES=OFF \
-	  -DCMAKE_CXX_COMPILER_LAUNCHER=$(LAUNCHER) >/dev/null
+	  -DGPUSLICE_TESTS=OFF -DCMAKE_CXX_COMPILER_LAUNCHER=$(LAUNCHER) >/dev/null
 	@cmake --build build-aarch64
 
 # The quota library's tests, a job and the packages, for AArch64 under qemu-user: too much for CI.

@@ -15,9 +15,24 @@ import time
 from pathlib import Path
 
 from relink import OLDEST, excess_needs, relink
-from stage import HERE, ROOT, Failure, elf_files, install, regular_files, run, strip, version_of
+from stage import (
+    HERE,
+    ROOT,
+    Failure,
+    cached,
+    elf_files,
+    install,
+    processor_of,
+    regular_files,
+    run,
+    strip,
+)
 
-SYSROOT = f"deps/glibc-2.28/{platform.machine()}-conda-linux-gnu/sysroot"
+SYSROOTS = {
+    "x86_64": "build/deps/glibc-2.28/x86_64-conda-linux-gnu/sysroot",
+    "aarch64": "build/deps/glibc-2.28-aarch64/aarch64-conda-linux-gnu/sysroot",
+}
+DEBIAN_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 def last_commit(layout: str, otherwise: str) -> str:
@@ -36,7 +51,7 @@ def archive_of(directory: Path) -> Path:
 
 
 def make_tarball(prefix: Path, version: str, scratch: Path) -> Path:
-    root = scratch / f"gpuslice-{version}-linux-{platform.machine()}"
+    root = scratch / f"gpuslice-{version}-linux-{processor_of(prefix / 'bin/gpuslice')}"
     shutil.copytree(prefix, root, symlinks=True)
     return archive_of(root)
 
@@ -75,7 +90,7 @@ def needed_libraries(root: Path, scratch: Path) -> str:
 
 
 def make_deb(prefix: Path, version: str, scratch: Path) -> Path:
-    architecture = run("dpkg", "--print-architecture").strip()
+    architecture = DEBIAN_ARCHITECTURES[processor_of(prefix / "bin/gpuslice")]
     root = scratch / "root"
     shutil.copytree(prefix, root / "usr", symlinks=True)
     follow_debian_policy(root)
@@ -109,15 +124,17 @@ def make_deb(prefix: Path, version: str, scratch: Path) -> Path:
 MAKERS = {"deb": make_deb, "tarball": make_tarball, "gpu-bundle": make_gpu_bundle}
 
 
-def make(formats: set[str], build: Path, sysroot: Path, output: Path, scratch: Path) -> None:
+def make(formats: set[str], build: Path, sysroot: Path | None, output: Path, scratch: Path) -> None:
     prefix = scratch / "prefix"
     install(build, prefix)
-    if formats != {"deb"}:  # A .deb made with the others gains too: it installs on older releases.
-        relink(prefix, build, sysroot, scratch)
-    strip(prefix)
+    processor = processor_of(prefix / "bin/gpuslice")
+    # A .deb gains too: it installs on older releases. And only this says what a foreign one needs.
+    if formats != {"deb"} or processor != platform.machine():
+        relink(prefix, build, (sysroot or ROOT / SYSROOTS[processor]).resolve(), scratch)
+    strip(prefix, build)
     output.mkdir(parents=True, exist_ok=True)
     for name in sorted(formats):
-        archive = MAKERS[name](prefix, version_of(build), scratch)
+        archive = MAKERS[name](prefix, cached(build, "CMAKE_PROJECT_VERSION"), scratch)
         print(shutil.move(archive, output / archive.name))
 
 
@@ -129,14 +146,13 @@ def main() -> None:
     parser.add_argument("--sysroot", type=Path, help="glibc 2.28, with its development files")
     options = parser.parse_args()
     build = options.build.resolve()
-    sysroot = (options.sysroot or build / SYSROOT).resolve()
 
     os.umask(0o022)
     os.environ.pop("DESTDIR", None)
     os.environ.setdefault("SOURCE_DATE_EPOCH", last_commit("%ct", str(int(time.time()))))
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            make(set(options.formats), build, sysroot, options.output, Path(scratch))
+            make(set(options.formats), build, options.sysroot, options.output, Path(scratch))
     except Failure as failure:
         sys.exit(f"package: {failure}")
 

@@ -64,11 +64,12 @@ def relink(prefix: Path, build: Path, sysroot: Path, scratch: Path) -> None:
     old = [f"--sysroot={sysroot}", f"-B{libraries}", f"-L{libraries}"]
     filler = scratch / "old_glibc.o"
     flags = ["-O2", "-fPIC", "-fvisibility=hidden", "-ffunction-sections", "-U_FORTIFY_SOURCE"]
-    run("cc", *old, *flags, "-c", HERE / "old_glibc.c", "-o", filler)
-    # The C++ library refers to pthreads weakly, and without them it takes no locks.
-    parts = [filler, "-Wl,--no-as-needed", "-lpthread", "-Wl,--as-needed,-z,defs", "-ldl", "-lrt"]
     rules = json.loads(run("ninja", "-C", build, "-t", "compdb"))
     commands = {rule["output"]: rule["command"] for rule in rules}
+    compiler = link_command(files[0], build, commands)[0]
+    run(compiler, *old, *flags, "-c", "-x", "c", HERE / "old_glibc.c", "-o", filler)
+    # The C++ library refers to pthreads weakly, and without them it takes no locks.
+    parts = [filler, "-Wl,--no-as-needed", "-lpthread", "-Wl,--as-needed,-z,defs", "-ldl", "-lrt"]
 
     for file in files:
         compiler, *words = link_command(file, build, commands)

@@ -39,9 +39,15 @@ def elf_files(directory: Path) -> list[Path]:
     return [path for path in regular_files(directory) if path.read_bytes().startswith(b"\x7fELF")]
 
 
-def version_of(build: Path) -> str:
-    cache = (build / "CMakeCache.txt").read_text()
-    return str(re.findall(r"CMAKE_PROJECT_VERSION:\w+=(.*)", cache)[0])
+def cached(build: Path, variable: str) -> str:
+    return str(
+        re.findall(rf"^{variable}:\w+=(.*)", (build / "CMakeCache.txt").read_text(), re.M)[0]
+    )
+
+
+def processor_of(file: Path) -> str:
+    """What a program is built for, as `uname -m` spells it."""
+    return {62: "x86_64", 183: "aarch64"}[int.from_bytes(file.read_bytes()[18:20], "little")]
 
 
 def install(build: Path, prefix: Path) -> None:
@@ -57,5 +63,6 @@ def install(build: Path, prefix: Path) -> None:
             shutil.copyfile(licence, licences / package.removesuffix("-dev"))
 
 
-def strip(directory: Path) -> None:
-    run("strip", "--strip-unneeded", "--remove-section=.comment", *elf_files(directory))
+def strip(directory: Path, build: Path) -> None:
+    program = cached(build, "CMAKE_STRIP")
+    run(program, "--strip-unneeded", "--remove-section=.comment", *elf_files(directory))

@@ -13,7 +13,7 @@ from support.build import BIN, ROOT, public_build
 from support.job import Job
 
 PYTHON = os.path.realpath(sys.executable)  # Outside the virtual environment, so any user's.
-BARE_PYTHON = (PYTHON, "-I", "-S")
+BARE_PYTHON = (os.environ.get("JOB_PYTHON", PYTHON), "-I", "-S")  # for another processor's build
 
 
 def as_user(uid: int | None) -> dict[str, Any]:
