@@ -51,6 +51,7 @@ class Grant:
     gpu_seconds: float | None = None  # these three as in Usage
     used_gpu_seconds: float | None = None
     busy_seconds: float | None = None
+    instance: int | None = None  # as in Gpu
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Slice:
     memory_on_host: int | None = None  # while it is suspended
     suspensions: int | None = None
     suspended_seconds: float | None = None
+    enforced_by: tuple[str, ...] | None = None  # of library, mps, driver and mig
 
     def resize(self, *, memory: Size | None = None, compute: Percent | None = None) -> Slice:
         """As `gpuslice set`. It returns the slice as it is then."""
@@ -102,7 +104,8 @@ class Slice:
             used, limit, peak = (
                 size / 2**30 for size in (gpu.memory_used, gpu.memory_limit, gpu.memory_peak)
             )
-            printer.text(f"\n  GPU {gpu.index}: {used:.2f} of {limit:.2f} GiB, {peak:.2f} at peak")
+            name = gpu.index if gpu.instance is None else f"{gpu.index}:{gpu.instance}"
+            printer.text(f"\n  GPU {name}: {used:.2f} of {limit:.2f} GiB, {peak:.2f} at peak")
             if gpu.compute_limit:
                 printer.text(f", {gpu.compute_limit:g}% of compute")
 

@@ -77,6 +77,8 @@ class Agent {
   void serve(const CallerPtr& caller, const protocol::AskUsage& call);
   // Both throw unless the caller may act on that user's jobs.
   OwnedName resolve(const Caller& caller, const std::string& text);
+  void reply_when_in_force(const CallerPtr& caller, SliceId id, Occasion::Kind kind,
+                           const protocol::Reply& reply);
   RunningSlice& owned_slice(const Caller& caller, const std::string& name);
   void stop(const Caller& caller, RunningSlice& running, const protocol::StopTerms& terms,
             const Answer& answer);

@@ -11,6 +11,7 @@
 
 #include "agent/agent.h"
 #include "agent/asio_loop.h"
+#include "agent/enforce/cgroup/driver_cap.h"
 #include "agent/enforce/mps/pool.h"
 #include "agent/enforce/quota.h"
 #include "agent/observe/nvml_source.h"
@@ -134,8 +135,9 @@ AgentOptions choose_options(const std::optional<std::string>& config_file, bool 
   static Agent& agent = *new Agent(options, std::move(lock), loop, devices, [](const Node& node) {
     Enforcers::List all;
     all.push_back(std::make_unique<QuotaEnforcer>(node));
-    all.push_back(std::make_unique<MpsPool>(
-        node, DaemonSteps{[](const GpuUuid& gpu) { return devices.handle_of(gpu); }}));
+    const auto handle_of = [](const GpuUuid& gpu) { return devices.handle_of(gpu); };
+    all.push_back(std::make_unique<MpsPool>(node, DaemonSteps{handle_of}));
+    all.push_back(std::make_unique<DriverCapEnforcer>(node, handle_of));
     return all;
   });
   [[maybe_unused]] const std::array signals{

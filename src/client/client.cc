@@ -89,9 +89,9 @@ Slice Client::acquire(Request request, const OnDelay& on_delay) const {
   return queue<Granted>([&] { return Acquire{request}; }, request.wait, on_delay).slice;
 }
 
-std::optional<Slice> Client::lookup(const std::string& key) const {
+std::optional<Slice> Client::lookup_by(const protocol::Lookup& call) const {
   try {
-    return ask<Granted>(Lookup{key}).slice;
+    return ask<Granted>(call).slice;
   } catch (const Error& error) {
     if (error.code() != Code::kNotFound) throw;
     return std::nullopt;

@@ -47,7 +47,8 @@ class Client {
   // Unless it is a lease, the slice is this process's, and survives exec. A request that has
   // been queued lasts for its whole wait, however long the agent is away meanwhile.
   Slice acquire(Request request, const OnDelay& on_delay = {}) const;
-  std::optional<Slice> lookup(const std::string& key) const;
+  std::optional<Slice> lookup(const std::string& key) const { return lookup_by({key}); }
+  std::optional<Slice> lookup_by(const protocol::Lookup& call) const;
   // Ends a lease, if there is one. The notes say if processes still keep its slice from being
   // freed.
   std::vector<std::string> release(const std::string& key) const;

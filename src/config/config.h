@@ -28,7 +28,8 @@ struct Sharing {
   Method method = Method::kNone;
   std::string resource = "nvidia.com/gpu";  // as advertised, so ending in ".shared" if renamed
   int replicas = 1;
-  std::map<std::string, int> replicas_by_gpu;  // in place of that, by index or UUID
+  std::map<std::string, int> replicas_by_gpu;           // in place of that, by index or UUID
+  std::map<std::string, int> replicas_by_mig_resource;  // as in nvidia.com/mig-1g.5gb
   bool fail_requests_greater_than_one = false;
 };
 
@@ -37,6 +38,9 @@ struct KubernetesSettings {
   std::set<std::string> by_memory;  // GPUs offered by the GiB: indices, UUIDs, or "all"
   bool cap_time_slices = false;
   bool mount_mps_shm = false;
+
+  enum class MigStrategy { kNone, kSingle, kMixed };
+  MigStrategy mig_strategy = MigStrategy::kNone;
 
   // NVIDIA's flags.plugin.
   bool packed = false;

@@ -13,6 +13,8 @@ constexpr const char* kGpuResource = "nvidia.com/gpu";
 constexpr int kMostMpsReplicas = 48;  // MPS's limit on the clients of one GPU
 constexpr int kMostReplicas = 1 << 20;
 
+constexpr const char* kMigStrategy = "flags.migStrategy";
+constexpr std::string_view kMigStrategies[] = {"none", "single", "mixed"};  // by MigStrategy
 constexpr const char* kListStrategy = "flags.plugin.deviceListStrategy";
 constexpr const char* kIdStrategy = "flags.plugin.deviceIDStrategy";
 constexpr const char* kAnnotationPrefix = "flags.plugin.cdiAnnotationPrefix";
@@ -26,6 +28,7 @@ constexpr const char* kMethod = "sharing.method";
 constexpr const char* kResource = "sharing.resource";
 constexpr const char* kReplicas = "sharing.replicas";
 constexpr const char* kReplicasByGpu = "sharing.replicasByGpu";
+constexpr const char* kReplicasByMigResource = "sharing.replicasByMigResource";
 constexpr const char* kOneEach = "sharing.failRequestsGreaterThanOne";
 constexpr std::string_view kMethods[] = {"none", "timeSlicing", "mps"};  // by Sharing::Method
 
@@ -41,7 +44,6 @@ struct Flag {
   const char* as_we_behave = nullptr;  // the value, if any, that needs no warning
 };
 constexpr Flag kFlags[] = {
-    {"flags.migStrategy", "none"},
     {"flags.failOnInitError", "true"},
     {"flags.mpsRoot"},
     {"flags.gdrcopyEnabled", "false"},
@@ -143,16 +145,27 @@ std::optional<Sharing> read_method(const Field& section, Sharing::Method method,
     const bool is_mps_client = is_mps && config.mode_of_capped_pods() == Mode::kOverlap;
     const int replicas =
         resource["replicas"].integer(2, is_mps_client ? kMostMpsReplicas : kMostReplicas);
+    if (resource_name(name).starts_with("nvidia.com/mig-") &&
+        config.kubernetes.mig_strategy == KubernetesSettings::MigStrategy::kMixed) {
+      if (!sharing.replicas_by_mig_resource.emplace(resource_name(name), replicas).second) {
+        name.fail("this resource is listed twice", "keep one");
+      }
+      warn_unless(resource["rename"], nullptr, config);
+      warn_unless(resource["devices"], "all", config);
+      continue;
+    }
     if (!is_gpu) {
-      config.warnings.push_back(name.describe(
-          fmt::format("only {} can be shared, so {} has no effect", kGpuResource, name.text())));
+      config.warnings.push_back(name.describe(fmt::format(
+          "only {} can be shared, and MIG's profiles under migStrategy mixed, so {} has no effect",
+          kGpuResource, name.text())));
       continue;
     }
     entries.emplace_back(resource, replicas);
     warn_unless(resource["rename"], sharing.resource.c_str(), config);
   }
   read_replicas(entries, sharing, config);
-  return entries.empty() ? std::nullopt : std::optional(sharing);
+  return entries.empty() && sharing.replicas_by_mig_resource.empty() ? std::nullopt
+                                                                     : std::optional(sharing);
 }
 
 bool is_other(const Field& field, std::string_view usual, std::string_view other) {
@@ -208,6 +221,15 @@ void read_device_root(const Field& root, Config& config) {
   config.kubernetes.device_root = path;
 }
 
+void read_mig_strategy(const Field& field, Config& config) {
+  if (!field) return;
+  const auto* found = std::ranges::find(kMigStrategies, lower_case(field.text()));
+  if (found == std::end(kMigStrategies))
+    field.reject("one of its choices", "write none, single or mixed");
+  config.kubernetes.mig_strategy =
+      static_cast<KubernetesSettings::MigStrategy>(found - std::begin(kMigStrategies));
+}
+
 void read_choices(const Field& id_strategy, const Field& policy, Config& config) {
   config.kubernetes.list_by_index = is_other(id_strategy, "uuid", "index");
   config.kubernetes.packed = is_other(policy, "distributed", "packed");
@@ -216,9 +238,9 @@ void read_choices(const Field& id_strategy, const Field& policy, Config& config)
 }  // namespace
 
 std::vector<std::string> keys() {
-  std::vector<std::string> all{"sharing.timeSlicing", "sharing.mps", kListStrategy,
-                               kIdStrategy,           kPolicy,       kAnnotationPrefix,
-                               kPassDevices,          kDriverRoot,   kDeviceRoot};
+  std::vector<std::string> all{
+      "sharing.timeSlicing", "sharing.mps", kListStrategy, kIdStrategy, kPolicy,
+      kAnnotationPrefix,     kPassDevices,  kDriverRoot,   kDeviceRoot, kMigStrategy};
   for (const Flag& flag : kFlags) all.emplace_back(flag.key);
   return all;
 }
@@ -229,6 +251,7 @@ void read(const Field& root, const std::vector<std::string>& supported, Config& 
       warn_unless(root[key], as_we_behave, config);
     }
   }
+  read_mig_strategy(root[kMigStrategy], config);
   read_list_strategy(root[kListStrategy], config);
   read_annotation_prefix(root[kAnnotationPrefix], config);
   read_device_root(root, config);
@@ -260,6 +283,12 @@ void show(const Config& config, Settings& settings) {
   // Only where they are set, so that a file from before they were known keeps its fingerprint.
   if (plugin.list_as_cdi_annotations) settings[kAnnotationPrefix] = plugin.cdi_annotation_prefix;
   if (plugin.device_root) settings[kDeviceRoot] = *plugin.device_root;
+  if (plugin.mig_strategy != KubernetesSettings::MigStrategy::kNone) {
+    settings[kMigStrategy] = kMigStrategies[static_cast<int>(plugin.mig_strategy)];
+  }
+  for (const auto& [name, replicas] : sharing.replicas_by_mig_resource) {
+    settings[fmt::format("{}.{}", kReplicasByMigResource, name)] = std::to_string(replicas);
+  }
   for (const auto& [gpu, replicas] : sharing.replicas_by_gpu) {
     settings[fmt::format("{}.{}", kReplicasByGpu, gpu)] = std::to_string(replicas);
   }
@@ -270,6 +299,7 @@ void recall(const Settings& settings, Config& config) {
   if (const Field strategies = field(kListStrategy)) {
     use_list_strategies(split(strategies.text(), ','), config.kubernetes);
   }
+  read_mig_strategy(field(kMigStrategy), config);
   read_annotation_prefix(field(kAnnotationPrefix), config);
   if (const Field root = field(kDeviceRoot)) config.kubernetes.device_root = root.text();
   read_choices(field(kIdStrategy), field(kPolicy), config);
@@ -283,11 +313,14 @@ void recall(const Settings& settings, Config& config) {
   if (const Field resource = field(kResource)) sharing.resource = resource.text();
   if (const Field replicas = field(kReplicas))
     sharing.replicas = replicas.integer(1, kMostReplicas);
-  const std::string prefix = fmt::format("{}.", kReplicasByGpu);
-  for (const auto& [key, value] : settings) {
-    if (!key.starts_with(prefix)) continue;
-    sharing.replicas_by_gpu[key.substr(prefix.size())] =
-        field(key.c_str()).integer(1, kMostReplicas);
+  for (const auto& [stem, counts] :
+       {std::pair(kReplicasByGpu, &sharing.replicas_by_gpu),
+        std::pair(kReplicasByMigResource, &sharing.replicas_by_mig_resource)}) {
+    const std::string prefix = fmt::format("{}.", stem);
+    for (const auto& [key, value] : settings) {
+      if (key.starts_with(prefix))
+        (*counts)[key.substr(prefix.size())] = field(key.c_str()).integer(1, kMostReplicas);
+    }
   }
   if (const Field one_each = field(kOneEach))
     sharing.fail_requests_greater_than_one = one_each.boolean();

@@ -6,13 +6,12 @@ namespace gpuslice::containers {
 
 std::optional<std::vector<std::string>> given_gpus(std::string_view list,
                                                    const std::vector<int>& minors,
+                                                   const std::vector<std::string>& nodes,
                                                    const Client& client) {
   // The rest are "all", "void" and the names of CDI devices.
   std::vector<std::string> ids = words(list, ", ");
-  std::erase_if(ids, [](const std::string& id) {
-    return !parse_integer<int>(split(id, ':').front()) && !id.starts_with("GPU-") &&
-           !id.starts_with("MIG-");
-  });
+  std::erase_if(
+      ids, [](const std::string& id) { return !GpuIndex::parse(id) && !GpuUuid::has_prefix(id); });
   if (ids.empty() && minors.empty()) return std::nullopt;
 
   std::vector<std::string> uuids;
@@ -20,8 +19,9 @@ std::optional<std::vector<std::string>> given_gpus(std::string_view list,
     const auto names_it = [&](const std::string& id) {
       return id == fmt::format("{}", gpu.index) || gpu.uuid.text.starts_with(id);
     };
-    if ((ids.empty() || std::ranges::any_of(ids, names_it)) &&
-        (minors.empty() || std::ranges::count(minors, gpu.minor) != 0)) {
+    const bool has_its_nodes =
+        std::ranges::count(minors, gpu.minor) != 0 && (!gpu.mig || gpu.mig->is_among(nodes));
+    if ((ids.empty() || std::ranges::any_of(ids, names_it)) && (minors.empty() || has_its_nodes)) {
       uuids.push_back(gpu.uuid.text);
     }
   }

@@ -55,7 +55,7 @@ void give_slice(const OciContainer& container, Request request, const StateDirec
   // NVIDIA's CDI specs list device files. With --gpus, Docker leaves that to a hook of NVIDIA's,
   // which reads the variable.
   request.demand.visible_gpus = given_gpus(container.environment.get(kNvidiasVariable).value_or(""),
-                                           container.gpu_minors, client);
+                                           container.gpu_minors, container.device_nodes, client);
   request.demand.preferred_mode = kContainersMode;
   try {
     // The spec has the library's too, but the container's own mounts can hide those: --tmpfs /run.

@@ -145,7 +145,7 @@ std::optional<std::string> Launch::warning() const {
 void Launch::amend(Request& request) const {
   if (!engine_ || !is_a_client()) return;
   request.container.emplace();
-  if (auto given = given_gpus(engine_->gpus, {}, Client()))
+  if (auto given = given_gpus(engine_->gpus, {}, {}, Client()))
     request.demand.visible_gpus = std::move(given);
   request.demand.preferred_mode = kContainersMode;
   if (request.name.empty()) request.name = engine_->name.substr(0, kMaxNameLength);

@@ -123,6 +123,9 @@ OciContainer container_of(const Json& state) {
     if (equals != entry.npos)
       container.environment.set(entry.substr(0, equals), entry.substr(equals + 1));
   }
+  for (const Json& device : part(configuration, "/linux/devices")) {
+    container.device_nodes.push_back(device.value("path", ""));
+  }
   const Json annotations = part(configuration, "/annotations");
   container.options = annotations.contains(kOptionsAnnotation)
                           ? annotations.at(kOptionsAnnotation).get<std::string>()

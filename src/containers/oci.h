@@ -16,10 +16,11 @@ struct OciContainer {
   std::vector<std::string> command;
   Credentials user{};  // as this process knows its IDs
   Environment environment;
-  std::optional<std::string> options;  // see kOptionsVariable
-  std::vector<int> gpu_minors;         // of the /dev/nvidiaN that its configuration lists
-  int slices_asked_for = 0;            // by devices, and by mounts
-  bool is_restarting = false;          // by Docker's restart policy, and on nobody's command
+  std::optional<std::string> options;     // see kOptionsVariable
+  std::vector<int> gpu_minors;            // of the /dev/nvidiaN that its configuration lists
+  std::vector<std::string> device_nodes;  // all that it lists
+  int slices_asked_for = 0;               // by devices, and by mounts
+  bool is_restarting = false;             // by Docker's restart policy, and on nobody's command
 };
 
 // From the state that the runtime writes to a hook's stdin, and the bundle that it names.

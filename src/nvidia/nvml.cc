@@ -63,6 +63,20 @@ std::string profile_of(const std::string& name, const nvmlDeviceAttributes_t& si
                      size.gpuInstanceSliceCount, (size.memorySizeMB + 1023) / 1024);
 }
 
+// The driver's table has lines such as "gpu0/gi11/ci0/access 103", by the parent's minor number. It
+// lists every instance that there could be, so it never changes.
+std::vector<std::string> device_nodes_of(std::optional<int> minor, const MigInstance& instance) {
+  static const std::vector<std::string> table =
+      words(read_file("/proc/driver/nvidia-caps/mig-minors").value_or(""));
+  const std::string stem = fmt::format("gpu{}/gi{}", minor.value_or(-1), instance.gpu_instance);
+  std::vector<std::string> nodes;
+  for (const std::string& name : {stem, fmt::format("{}/ci{}", stem, instance.compute_instance)}) {
+    const auto found = std::ranges::find(table, name + "/access");
+    if (table.end() - found > 1) nodes.push_back("/dev/nvidia-caps/nvidia-cap" + found[1]);
+  }
+  return nodes;
+}
+
 // Little is documented of what an instance's handle answers, so the rest is the parent's.
 Gpu identify_instance(const Gpu& parent, nvmlDevice_t handle, int index, int slices_in_gpu) {
   constexpr std::string_view kAction = "identify a MIG instance";
@@ -82,6 +96,7 @@ Gpu identify_instance(const Gpu& parent, nvmlDevice_t handle, int index, int sli
   check(NVML(nvmlDeviceGetAttributes_v2, handle, &size), kAction);
   gpu.instance = {parent.uuid, static_cast<int>(gpu_instance), static_cast<int>(compute_instance),
                   profile_of(gpu.name, size)};
+  gpu.instance->device_nodes = device_nodes_of(gpu.minor, *gpu.instance);
   const std::int64_t slices = std::max(size.computeInstanceSliceCount, 1U);
   gpu.part_of_memory = {slices, std::max<std::int64_t>(size.gpuInstanceSliceCount, slices)};
   gpu.part_of_compute = {slices, std::max<std::int64_t>(slices_in_gpu, slices)};
@@ -254,6 +269,7 @@ Device device_of(const Gpu& gpu) {
   }
   if (cuda_version() >= kCudaWithMoreClients) device.can.mps_clients = 60;
   device.can.mps_clients = static_cast<int>(gpu.part_of_compute.of(device.can.mps_clients));
+  if (device.mig) device.mig->mps_clients = device.can.mps_clients;
   add_attributes(gpu, device);
   return device;
 }

@@ -89,6 +89,7 @@ struct GpuState {
 
   std::optional<Reservation> reservation;
   std::optional<GpuUuid> parent;  // of a MIG instance
+  bool has_hosts_memory = false;
   std::string why_no_driver_cap;  // only where the configuration requires one
 
   template <typename Amount>

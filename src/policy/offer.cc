@@ -150,6 +150,10 @@ std::variant<Offer, Obstacle> make_offer(const Demand& demand, Mode mode, const 
     return Obstacle{Code::kUnavailable, false,
                     "is a MIG instance, on which the driver cannot suspend a job"};
   }
+  if (gpu_state.has_hosts_memory && demand.may_be_suspended()) {
+    return Obstacle{Code::kUnavailable, false,
+                    "has only the host's memory, so suspending a job would free none"};
+  }
   if (mode == Mode::kOverlap) {
     if (auto obstacle = mps_obstacle(demand, gpu_state, policy)) return *obstacle;
   }

@@ -157,7 +157,8 @@ Refusal explain(const Demand& demand, const std::vector<Rejection>& rejections,
                   "see 'gpuslice ls', or add --wait to queue");
   }
   if (any(Code::kUnavailable)) {
-    return refuse(Code::kInvalid, "no GPU suits " + wanted, "use another GPU, or see 'gpuslice doctor'");
+    return refuse(Code::kInvalid, "no GPU suits " + wanted,
+                  "use another GPU, or see 'gpuslice doctor'");
   }
   return refuse(Code::kInvalid, wanted + " is larger than any GPU that the job may use",
                 "ask for less memory: a slice's size is for each GPU, and is never split");
@@ -180,7 +181,7 @@ Placement place(const Demand& demand, std::span<const GpuState> gpu_states, cons
   if (!policy.capped) gpu_states = booked = without_overdrafts(gpu_states);
   std::vector<const GpuState*> selected;
   try {
-    selected = select_gpus(demand, gpu_states);
+    selected = select_gpus(demand, gpu_states, !policy.capped);
   } catch (const Error& error) {
     return Refusal{error, false};
   }

@@ -62,8 +62,8 @@ bool is_visible(const GpuState& gpu_state, const Demand& demand) {
          });
 }
 
-std::vector<const GpuState*> named_gpus(const Demand& demand,
-                                        std::span<const GpuState> gpu_states) {
+std::vector<const GpuState*> named_gpus(const Demand& demand, std::span<const GpuState> gpu_states,
+                                        bool only_booked) {
   std::vector<const GpuState*> named;
   for (const std::string& id : demand.gpus) {
     const GpuState& gpu_state = find_gpu(id, gpu_states);
@@ -75,7 +75,7 @@ std::vector<const GpuState*> named_gpus(const Demand& demand,
       throw Error(Code::kInvalid, fmt::format("CUDA_VISIBLE_DEVICES hides GPU {}", gpu_state.index),
                   "unset it, or choose a GPU that it lists");
     }
-    if (gpu_state.parent && demand.count() > 1) {
+    if (gpu_state.parent && demand.count() > 1 && !only_booked) {
       throw Error(
           Code::kInvalid,
           fmt::format("GPU {} is a MIG instance, and a job can have no other GPU beside one",
@@ -100,9 +100,9 @@ std::vector<const GpuState*> instances_of(const std::string& id,
   return named;
 }
 
-std::vector<const GpuState*> select_gpus(const Demand& demand,
-                                         std::span<const GpuState> gpu_states) {
-  if (!demand.gpus.empty()) return named_gpus(demand, gpu_states);
+std::vector<const GpuState*> select_gpus(const Demand& demand, std::span<const GpuState> gpu_states,
+                                         bool only_booked) {
+  if (!demand.gpus.empty()) return named_gpus(demand, gpu_states, only_booked);
   std::vector<const GpuState*> visible;
   for (const GpuState& gpu_state : gpu_states) {
     if (is_visible(gpu_state, demand)) visible.push_back(&gpu_state);

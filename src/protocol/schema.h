@@ -85,7 +85,8 @@ GPUSLICE_SCHEMA(Slice, id, key, name, command, uid, gid, leader, lease, released
                 priority, suspendable, suspend_idle, is_a_containers, keep, run_time, shares_memory,
                 cgroup)
 
-GPUSLICE_SCHEMA(MigInstance, parent, gpu_instance, compute_instance, profile)
+GPUSLICE_SCHEMA(MigInstance, parent, gpu_instance, compute_instance, profile, device_nodes,
+                mps_clients)
 GPUSLICE_SCHEMA(ProgramStatus, pid, memory_used, user, command)
 GPUSLICE_SCHEMA(MpsStatus, state, pipe_directory, memory_used, problem)
 GPUSLICE_SCHEMA(GpuStatus, uuid, index, minor, name, memory_total, memory_usable, memory_granted,

@@ -2,6 +2,8 @@
 
 #include <sched.h>
 
+#include <memory>
+
 #include <cmath>
 #include <csignal>
 #include <cstdlib>
@@ -9,6 +11,7 @@
 
 #include "base/text.h"
 #include "client/client.h"
+#include "config/config.h"
 #include "mps/turn.h"
 #include "nvidia/nvml.h"
 #include "selftest/load.h"
@@ -98,6 +101,8 @@ std::span<const Check> all_checks() {
   // They run in this order. The last one can leave MPS in need of a restart, so none may follow it.
   static constexpr Check kChecks[] = {
       {"cap", "a job's processes together cannot pass its cap", &Examination::check_cap},
+      {"driver-cap", "the driver holds a job that has no quota library to its cap",
+       &Examination::check_driver_cap, true},
       {"view", "CUDA and NVML show a job its slice as the GPU", &Examination::check_view},
       {"time-shares", "jobs in mode isolated get their shares of time",
        &Examination::check_time_shares},
@@ -185,6 +190,38 @@ void Examination::check_cap() {
                              format_size(kCap)));
 }
 
+void Examination::check_driver_cap() {
+  if (config_of(Client().configuration(Deadline(kColdStart)).settings).driver_cap ==
+      DriverCap::kOff) {
+    throw Skipped{"gpuslice.driverCap is off"};
+  }
+  // This job's room is what the other would get, so a refusal cannot come from a full GPU.
+  const Load spare(demand(Mode::kIsolated, kCap), kIdle, finding_.programs);
+  const auto start = [&](Bytes memory) {
+    return std::make_unique<Load>(demand(Mode::kIsolated, kCap),
+                                  fmt::format("--memory {}M {}", memory / kMiB, kIdle),
+                                  finding_.programs, Load::Library::kDropped);
+  };
+  {
+    const auto modest = start(kCap / 2);
+    modest->wait_until(has_run_a_kernel, "get half of its slice");
+    const SliceStatus status = Client().status({.name = modest->slice().name}).slices.at(0);
+    if (std::ranges::count(status.enforced_by, "driver") == 0)
+      throw Skipped{join(status.warnings, "; ")};
+  }
+  const auto greedy = start(kCap);
+  const auto was_refused = [](const Load::Output& output) {
+    return output.words.find("CUDA_ERROR_OUT_OF_MEMORY") != std::string::npos;
+  };
+  const Load::Output output = greedy->wait_until(
+      [&](const Load::Output& so_far) { return was_refused(so_far) || has_run_a_kernel(so_far); },
+      "allocate or get refused");
+  conclude(
+      was_refused(output),
+      fmt::format("with no quota library, a job in a {} slice {} that much beside its context",
+                  format_size(kCap), was_refused(output) ? "got half, and was refused" : "got"));
+}
+
 std::string describe_nvml_view() {
   std::string lines;
   for (const nvidia::Gpu& gpu : nvidia::discover_gpus()) {
@@ -218,16 +255,21 @@ void Examination::check_suspend() {
   };
   Demand wanted = demand(Mode::kIsolated, kRoomForAContext);
   wanted.suspendable = true;
-  Load job(wanted, fmt::format("--memory {}M --verify --kernels 1", kFilled / kMiB),
-           finding_.programs);
+  const auto skip_if_refused = [](const auto& step) {
+    try {
+      return step();
+    } catch (const Error& error) {
+      if (error.code() == Code::kInvalid) throw Skipped{error.cause()};  // by the GPU or the driver
+      throw;
+    }
+  };
+  Load job = skip_if_refused([&] {
+    return Load(wanted, fmt::format("--memory {}M --verify --kernels 1", kFilled / kMiB),
+                finding_.programs);
+  });
   job.wait_until(has_said("filled"), "fill its memory");
   const double began = seconds_now();
-  try {
-    Client().suspend(job.slice().name);
-  } catch (const Error& error) {
-    if (error.code() == Code::kInvalid) throw Skipped{error.cause()};  // an old driver, or MIG
-    throw;
-  }
+  skip_if_refused([&] { Client().suspend(job.slice().name); });
   const double out = finding_.figures["seconds_out"] = seconds_now() - began;
   // Of a suspended job, that is NVML's figure.
   if (const Bytes left =

@@ -35,6 +35,7 @@ class Examination {
   friend std::span<const Check> all_checks();
 
   void check_cap();
+  void check_driver_cap();
   void check_view();
   void check_suspend();
   void check_mps();

@@ -33,7 +33,7 @@ Environment environment_in(const Slice& slice) {
 
 // As `gpuslice run` does, but with the agent's answer passed back whole.
 [[noreturn]] void become_job(const Request& request, const std::vector<std::string>& command,
-                             int output, int answer) {
+                             Load::Library library, int output, int answer) {
   const auto tell = [&](const protocol::Reply& reply) {
     const std::string packet = protocol::encode(reply);
     send(answer, packet.data(), packet.size(), MSG_NOSIGNAL);
@@ -43,7 +43,11 @@ Environment environment_in(const Slice& slice) {
     dup2(output, STDOUT_FILENO);
     dup2(output, STDERR_FILENO);
     const Slice slice = Client().acquire(request);
-    const Environment environment = environment_in(slice);
+    Environment environment = environment_in(slice);
+    if (library == Load::Library::kDropped) {
+      environment = exit_entry(environment).applied_to(environment);
+      environment.set("CUDA_VISIBLE_DEVICES", slice.grants.front().gpu.text);
+    }
     tell(protocol::Granted{slice});
     execve(command[0].c_str(), exec_array(command).data(),
            exec_array(environment.entries()).data());
@@ -90,7 +94,8 @@ void throw_if_interrupted() {
   if (interruption != 0) throw Interrupted{interruption};
 }
 
-Load::Load(const Demand& demand, const std::string& arguments, std::vector<Transcript>& record)
+Load::Load(const Demand& demand, const std::string& arguments, std::vector<Transcript>& record,
+           Library library)
     : record_(record), output_(memfd_create("gpuslice", MFD_CLOEXEC)) {
   throw_if_interrupted();
   static int serial = 0;
@@ -106,7 +111,7 @@ Load::Load(const Demand& demand, const std::string& arguments, std::vector<Trans
   const std::vector<std::string> command = command_line("gpuslice-load", arguments);
   pid_ = fork();
   if (pid_ < 0) throw_errno("start", "a job");
-  if (pid_ == 0) become_job(request, command, output_.get(), theirs.get());
+  if (pid_ == 0) become_job(request, command, library, output_.get(), theirs.get());
   theirs = Fd();
 
   // The child's call has a deadline of its own.

@@ -37,7 +37,9 @@ class Load {
 
   // Returns once it has its slice, or throws the agent's refusal. Every program that is run ends
   // up in `record`.
-  Load(const Demand& demand, const std::string& arguments, std::vector<Transcript>& record);
+  enum class Library { kPreloaded, kDropped };
+  Load(const Demand& demand, const std::string& arguments, std::vector<Transcript>& record,
+       Library library = Library::kPreloaded);
   Load(const Load&) = delete;
   ~Load();  // Ends it, through the agent, if it is still running.
 

@@ -1,6 +1,7 @@
 // What can be sliced.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
@@ -28,7 +29,16 @@ struct MigInstance {
   int gpu_instance = 0;  // NVML's IDs
   int compute_instance = 0;
   std::string profile;  // "3g.40gb", or "1c.3g.40gb" for part of a GPU instance
+  // What a process must be able to open beside its parent's nodes. Empty if the driver does not
+  // say.
+  std::vector<std::string> device_nodes;
+  int mps_clients = 0;  // its part of what a whole GPU's server takes
 
+  bool is_among(const std::vector<std::string>& nodes) const {
+    return std::ranges::all_of(device_nodes, [&](const std::string& node) {
+      return std::ranges::count(nodes, node) != 0;
+    });
+  }
   bool operator==(const MigInstance&) const = default;
 };
 

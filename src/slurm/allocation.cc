@@ -18,7 +18,7 @@ std::vector<const GpuStatus*> resolve(const std::string& list,
     for (const GpuStatus& one : present) {
       if (lower_case(one.uuid.text) == lower_case(name)) gpu = &one;
     }
-    if ((!id && !name.starts_with("GPU-")) || std::ranges::count(gpus, gpu) != 0) {
+    if ((!id && !GpuUuid::has_prefix(name)) || std::ranges::count(gpus, gpu) != 0) {
       throw Error(Code::kInvalid, fmt::format("'{}' is not a list of GPUs", printable(list)));
     }
     if (gpu == nullptr) {

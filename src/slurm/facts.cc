@@ -1,6 +1,7 @@
 #include "slurm/facts.h"
 
 #include "base/error.h"
+#include "base/gpu_uuid.h"
 #include "base/text.h"
 
 namespace gpuslice::slurm {
@@ -21,7 +22,7 @@ JobId job_in_environment() {
 // have a renumbered CUDA_VISIBLE_DEVICES, but SLURM_JOB_GPUS is never renumbered.
 std::string device_list() {
   std::string visible = variable("CUDA_VISIBLE_DEVICES").value_or("");
-  if (visible.starts_with("GPU-") || visible.starts_with("MIG-")) return visible;
+  if (GpuUuid::has_prefix(visible)) return visible;
   return variable("SLURM_JOB_GPUS").value_or(visible);
 }
 
@@ -38,10 +39,7 @@ JobFacts facts_of(JobId id) {
 
 }  // namespace
 
-bool has_gpus() {
-  const std::string list = device_list();
-  return !list.empty() && !list.starts_with("MIG-");
-}
+bool has_gpus() { return !device_list().empty(); }
 
 std::optional<std::string> node_name() { return variable("SLURMD_NODENAME"); }
 

@@ -84,8 +84,15 @@ std::optional<Request> Leases::decision(JobId job) const {
 
 Slice Leases::attach(JobId job, const Request& request) const {
   lock_note(grant_path(job), F_RDLCK, timeout_);
-  auto held = when_available(Deadline(timeout_), [&] { return client_.lookup(request.key); });
-  return held ? *std::move(held) : acquire(request);
+  // Only from inside the job can the agent tell which cgroup is the job's, for the driver's cap.
+  const auto join = [&] {
+    return when_available(Deadline(timeout_), [&] {
+      return client_.lookup_by({.key = request.key, .as_member = true});
+    });
+  };
+  if (auto held = join()) return *std::move(held);
+  const Slice granted = acquire(request);
+  return join().value_or(granted);
 }
 
 Status Leases::status() const {

@@ -63,7 +63,7 @@ void reclaim(const Hook& hook, const Status& status, Milliseconds grace) {
   tidy([&] { hook.leases.reclaim(status, hook.node, grace); });
 }
 
-// One slurm.conf serves the whole cluster, which may have nodes with GPUs of another make, or MIG.
+// One slurm.conf serves the whole cluster, which may have nodes with GPUs of another make.
 bool does_without_agent(const Hook& hook) {
   return !hook.node.shares_gpus() &&
          access(StateDirectory::for_system().socket().c_str(), F_OK) != 0;

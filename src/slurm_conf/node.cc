@@ -37,7 +37,15 @@ std::vector<std::string> files_of(const Line& line) {
 }
 
 bool is_file_of(const std::string& file, const GpuStatus& gpu) {
-  return gpu.minor && minor_of(file) == gpu.minor;
+  return !gpu.mig && gpu.minor && minor_of(file) == gpu.minor;
+}
+
+// A line with MultipleFiles is one device, which for a MIG instance has its parent's file and two
+// of its own.
+bool are_files_of(const Line& line, const GpuStatus& gpu) {
+  const std::vector<std::string> files = expand_hostlist(line.get("MultipleFiles").value_or(""));
+  if (gpu.mig) return !gpu.mig->device_nodes.empty() && gpu.mig->is_among(files);
+  return std::ranges::any_of(files, [&](const std::string& file) { return is_file_of(file, gpu); });
 }
 
 }  // namespace
@@ -163,12 +171,15 @@ std::string Node::detection() const {
 // NVML's help that is in PCI order, which is NVML's. AutoDetect=nvidia learns only the files.
 std::vector<const GpuStatus*> Node::gpus_by_id(std::span<const GpuStatus> present) const {
   std::vector<const GpuStatus*> gpus;
+  const auto add = [&](const auto& is_it) {
+    const auto found = std::ranges::find_if(present, is_it);
+    gpus.push_back(found != present.end() ? &*found : nullptr);
+  };
   for (const Line& line : lines_of("gpu")) {
-    for (const std::string& file : files_of(line)) {
-      const auto found = std::ranges::find_if(
-          present, [&](const GpuStatus& gpu) { return is_file_of(file, gpu); });
-      gpus.push_back(found != present.end() ? &*found : nullptr);
-    }
+    if (line.get("MultipleFiles"))
+      add([&](const GpuStatus& gpu) { return are_files_of(line, gpu); });
+    for (const std::string& file : files_of(line))
+      add([&](const GpuStatus& gpu) { return is_file_of(file, gpu); });
   }
   if (gpus.empty()) {
     // Told to use fewer than it finds, slurmd takes them in the order of their files.
@@ -198,7 +209,8 @@ std::int64_t Node::shards_of(const GpuStatus& gpu, std::span<const GpuStatus* co
   for (const Line& line : lines_of("shard")) {
     const std::int64_t count = parse_count(line.get("Count").value_or("1")).value_or(0);
     const std::vector<std::string> files = files_of(line);
-    if (files.empty() && line.get("Count")) total = count;
+    if (are_files_of(line, gpu)) return count;
+    if (files.empty() && line.get("Count") && !line.get("MultipleFiles")) total = count;
     const auto is_ours = [&](const std::string& file) { return is_file_of(file, gpu); };
     if (std::ranges::any_of(files, is_ours)) return count / std::ssize(files);
   }

@@ -182,7 +182,7 @@ TEST(Config, SharingByMpsHasNvidiasDefaultsAndServesEveryUser) {
 TEST(Config, NvidiasSettingsThatHaveNoEffectAreNamed) {
   const Config config = parse(R"(version: v1
 flags:
-  migStrategy: mixed
+  migStrategy: single
   failOnInitError: true
   plugin: {deviceListStrategy: [cdi-cri], deviceIDStrategy: uuid}
   gfd: {sleepInterval: 60s}
@@ -199,11 +199,20 @@ sharing:
     named.push_back(words(warning)[2] + words(warning)[3]);
   }
   EXPECT_EQ(join(named, " "),
-            "3:flags.migStrategy: 6:flags.gfd.sleepInterval: 7:imex.channelIDs: "
+            "6:flags.gfd.sleepInterval: 7:imex.channelIDs: "
             "11:sharing.timeSlicing.resources[0].name: "
             "12:sharing.timeSlicing.resources[1].rename: "
             "12:sharing.timeSlicing.resources[1].devices:");
   EXPECT_EQ(config.sharing.replicas, 3);
+}
+
+TEST(Config, MigsProfilesAreSharedUnderTheMixedStrategy) {
+  const Config config = config_of(settings_of(parse(
+      "{flags: {migStrategy: mixed}, sharing: {mps: {resources: [{name: mig-1g.5gb, replicas: 2}]}}}")));
+  EXPECT_EQ(config.kubernetes.mig_strategy, KubernetesSettings::MigStrategy::kMixed);
+  EXPECT_EQ(config.sharing.replicas_by_mig_resource.at("nvidia.com/mig-1g.5gb"), 2);
+  EXPECT_EQ(config.sharing.replicas, 1);
+  EXPECT_THROW(parse("flags: {migStrategy: both}"), Error);
 }
 
 TEST(Config, AFileThatIsStillInItsWrapperMeansTheSame) {

@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +91,7 @@ def make_root(root: Path) -> None:
 class Workstation(Host):
     """Leaving its `with` block ends every process in it. `agent` is the agent's configuration."""
 
-    def __init__(self, gpus: str = "2x16GiB", agent: str = "") -> None:
+    def __init__(self, gpus: str = "2x16GiB", agent: str = "", settings: Sequence[str] = ()) -> None:
         require_root()
         require(all((DEPS / path).exists() for path in NEEDED), "run tools/install-deps test")
         self._engines: set[tuple[str, int | None]] = set()
@@ -104,7 +105,7 @@ class Workstation(Host):
             for name, text in {**ETC, "gpuslice/config.yaml": f"gpuslice: {{{agent}}}"}.items():
                 (self.dir / "etc" / name).parent.mkdir(parents=True, exist_ok=True)
                 (self.dir / "etc" / name).write_text(text)
-            self._boot(gpus)
+            self._boot(gpus, settings)
             self._stack = self._stack.pop_all()
 
     def __enter__(self) -> Workstation:
@@ -113,14 +114,15 @@ class Workstation(Host):
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def _boot(self, gpus: str) -> None:
+    def _boot(self, gpus: str, settings: Sequence[str]) -> None:
         self._cgroup = own_cgroup() / self.dir.name
         self._cgroup.mkdir()
         remove = ["find", self._cgroup, "-depth", "-type", "d", "-delete"]
         self._stack.callback(wait_until, lambda: subprocess.call(remove) == 0, "empty cgroups")
         self._join = ["/bin/sh", "-ec", f'echo $$ >{self._cgroup}/cgroup.procs; exec "$@"', "sh"]
         seal = "unshare --net --mount --ipc --uts --cgroup --pid --fork --kill-child --mount-proc"
-        machine = [public_build() / "bin/gpuslice-sim", "--gpus", gpus, "--"]
+        machine = [public_build() / "bin/gpuslice-sim", "--gpus", gpus]
+        machine += [*(f"--set={setting}" for setting in settings), "--"]
         boot = [Path(__file__).with_name("boot.sh"), self.dir, DEPS]
         self._seal = subprocess.Popen(
             [*self._join, *seal.split(), *machine, *boot],

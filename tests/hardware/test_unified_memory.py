@@ -19,6 +19,9 @@ def test_an_integrated_gpu_is_sliced_and_keeps_the_cap(machine):
     assert job.ok("nvmlDeviceGetMemoryInfo", job.nvml_device(), Out("QQQ"))[0] == 8 * GiB
     assert (gpu(box)["memory_total"], gpu(box)["memory_left_to_host"]) == (USABLE, 8 * GiB)
     assert box.run("gpuslice", "doctor").returncode == 0
+    assert "would free none" in refusal(run(box, "--memory 1G --suspendable"))
+    check = box.run("gpuslice", "selftest", "--only=suspend")
+    assert check.returncode == 3 and "would free none" in check.stdout
 
 
 def test_even_a_whole_integrated_gpu_leaves_the_host_its_reserve(machine, tmp_path):

@@ -180,7 +180,7 @@ class Cluster(ControlPlane):
 
     # Inside the node, so that NVML lists the PIDs that the node has. Its files go with $DIR.
     def _start_machine(self, node: str) -> None:
-        knobs = [f"--set=uuid_seed={node[4:]}", "--set=minor_order=reversed"]
+        knobs = [f"--set=uuid_seed={node[4:]}", "--set=minor_order=reversed", "--set=mig=off"]
         launch = [BIN / "gpuslice-sim", "--gpus", self._gpus, *knobs, "--", "sh", "-c"]
         hold = "echo $GPUSLICE_SIM_DIR && exec cat"
         machine = self._start("env", "TMPDIR=/var/lib", *launch, hold, node=node)

@@ -41,7 +41,7 @@ struct Result {
 Json document(const std::vector<Result>& results, const char* configs = "[]") {
   Json json = Json::parse(R"({
     "metadata": {"namespace": "team", "name": "claim", "uid": "1234",
-                 "ownerReferences": [{"kind": "Pod", "name": "train"}]},
+                 "ownerReferences": [{"kind": "Pod", "name": "train", "uid": "5678"}]},
     "spec": {"devices": {"requests": [
       {"name": "sized", "exactly": {"capacity": {"requests": {"memory": "4Gi"}}}},
       {"name": "unsized", "exactly": {}},
@@ -137,6 +137,27 @@ TEST(Claim, SharesOfOneGpuAddUpAndEachGpuGetsItsOwnSize) {
   const std::vector<Grant> grants = std::get<Plan>(place(request.demand, gpu_states, {})).grants;
   EXPECT_EQ(std::pair(grants.at(0).memory, grants.at(0).compute), std::pair(kGiB, 0));
   EXPECT_EQ(std::pair(grants.at(1).memory, grants.at(1).compute), std::pair(8 * kGiB, 2000));
+}
+
+TEST(Claim, ItNamesItsPodForTheDriversCap) {
+  EXPECT_EQ(request_of({{}}).lease.value_or(Lease()).pod, "5678");
+}
+
+TEST(Claim, AMigInstanceIsPublishedAndGrantedAlone) {
+  Status status = two_gpus();
+  status.gpus[1].uuid = {"MIG-c"};
+  status.gpus[1].mig = MigInstance{.parent = {"GPU-a"}, .profile = "3g.8gb", .mps_clients = 20};
+  const Json device = devices_for(36, status).at(1);
+  EXPECT_EQ(device["name"], "mig-c");
+  EXPECT_EQ(device["attributes"]["type"]["string"], "mig");
+  EXPECT_EQ(device["attributes"]["parentUUID"]["string"], "GPU-a");
+  EXPECT_EQ(make_offers(config(), status, {}).at(1).shares, 20);
+
+  const auto asking = [&](const std::vector<Result>& results) {
+    return request_for(claim_of(document(results)), config(), status.gpus);
+  };
+  EXPECT_EQ(asking({{"mig-c"}, {"mig-c"}}).demand.gpus, std::vector<std::string>{"MIG-c"});
+  EXPECT_TRUE(refuses("no other GPU", [&] { asking({{"mig-c"}, {"gpu-b"}}); }));
 }
 
 TEST(Claim, ItsOwnParametersReplaceItsClassesKeyByKey) {

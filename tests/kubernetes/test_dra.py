@@ -17,6 +17,7 @@ from kubernetes.cluster import (
     running_cluster,
     works,
 )
+from kubernetes.nvidia_specs import OPERATORS_SPEC
 from support import BIN, ROOT, GiB, MiB, Out
 from support.host import PYTHON
 
@@ -285,6 +286,24 @@ def a_limit_of_one_gpu_gets_a_whole_one_and_the_manuals_pod_runs(cluster):
     cluster.wait(lambda: not cluster.slices("node2"), "their slices to be freed")
 
 
+def a_claim_can_choose_a_mig_instance(cluster):
+    cluster.on_node(BIN / "gpuslice", "drain", "1", "--wait", node="node2")
+    cluster.set_knobs("mig.1=8GiB+4GiB", node="node2")
+    cluster.on_node(BIN / "gpuslice", "undrain", "1", node="node2")
+    uuid = cluster.ls("node2")["gpus"][1]["uuid"]
+    node = "{path: /dev/nvidia0, hostPath: /dev/null}"
+    entry = f"    - {{name: {uuid}, containerEdits: {{deviceNodes: [{node}]}}}}"
+    cluster.on_node("sed", "-i", f"/^devices:/a\\{entry}", f"/var/run/cdi/{OPERATORS_SPEC}", node="node2")
+    request = ask(memory="2Gi")
+    selector = f"device.attributes['{DRIVER}'].?profile.orValue('') == '3g.8gb'"
+    request["exactly"]["selectors"] = [{"cel": {"expression": selector}}]
+    claim(cluster, "part", request, mode="overlap")
+    create(cluster, "part")
+    assert size_in(cluster, cluster.running("part")) == 2 * GiB
+    assert cluster.slices("node2")["default/part"]["gpus"][0]["uuid"] == uuid
+    cluster.delete("part")
+
+
 def restarts_leave_running_pods_alone(cluster, jobs):
     before = {name: entry["started"] for name, entry in cluster.slices().items()}
     path = f"{RESOURCES}/resourceslices?fieldSelector=spec.nodeName=node1"
@@ -370,6 +389,7 @@ def test_two_nodes_from_installing_the_chart_to_uninstalling_it():
         a_gpu_is_withdrawn_while_it_is_drained_or_faulty(cluster)
         the_room_of_a_job_that_is_no_claims_is_withheld(cluster)
         a_limit_of_one_gpu_gets_a_whole_one_and_the_manuals_pod_runs(cluster)
+        a_claim_can_choose_a_mig_instance(cluster)
         restarts_leave_running_pods_alone(cluster, jobs)
         what_kubelet_has_forgotten_is_released(cluster)
         what_is_lost_while_the_api_server_is_away_is_made_again(cluster, *jobs)

@@ -43,6 +43,7 @@ def broken(tmp_path_factory):
 def test_a_sound_machine_passes_and_is_left_empty(machine):
     box = machine()
     status, checks, gpu = selftest(box, "")
+    assert checks.pop("driver-cap")["detail"] == "gpuslice.driverCap is off"
     assert list(checks) == CHECKS
     for check in checks.values():
         assert check["verdict"] == "pass" or "CPUs are overloaded" in check["detail"], check
@@ -133,7 +134,7 @@ def test_a_full_gpu_proves_nothing_and_says_so(machine):
     hold(box)
     result = box.run("gpuslice", "selftest")
     assert result.returncode == 3
-    assert "0 passed, 0 failed, 7 skipped" in result.stdout
+    assert "0 passed, 0 failed, 9 skipped" in result.stdout
     assert "skip  cap          no room" in result.stdout
 
 

@@ -60,7 +60,7 @@ class Cluster:
     Minor numbers run against NVML's order and CUDA's differs from both, so Slurm's GPU `n` is
     NVML's `11 - n`. A GPU has 100 of mps, or 4 shards. `plugins` are the sources of SPANK plugins,
     which take the place of the three hooks. With `detectable`, the node has the files in which
-    AutoDetect=nvidia finds GPUs.
+    AutoDetect=nvidia finds GPUs. `prepare` is a script to run on the node before its daemons.
     """
 
     def __init__(
@@ -75,6 +75,7 @@ class Cluster:
         constrain_devices: bool = False,
         plugins: Sequence[Path] = (),
         detectable: bool = False,
+        prepare: str = "",
     ) -> None:
         require_root()
         require((PACKAGES / "usr/bin/srun").exists(), "needs Slurm: run tools/install-deps test")
@@ -99,7 +100,7 @@ class Cluster:
             self._build_plugins(plugins)
             if detectable:
                 (self.dir / "detectable").touch()
-            self._boot(HIERARCHIES if constrain_devices else ())
+            self._boot(HIERARCHIES if constrain_devices else (), prepare)
             self._stack = self._stack.pop_all()
 
     def __enter__(self) -> Cluster:
@@ -146,7 +147,7 @@ class Cluster:
         self._stack.callback(wait_until, lambda: subprocess.call(remove) == 0, "empty cgroups")
         return cgroup
 
-    def _boot(self, hierarchies: Sequence[str]) -> None:
+    def _boot(self, hierarchies: Sequence[str], prepare: str) -> None:
         join = "".join(f"echo $$ >{self._make_cgroup(one)}/cgroup.procs; " for one in hierarchies)
         seal = "unshare --net --mount --ipc --cgroup --pid --fork --kill-child --mount-proc"
         machine = f"--gpus {GPUS}x16GiB --set minor_order=reversed --set cuda_order=rotated"
@@ -172,6 +173,8 @@ class Cluster:
         del self.env["GPUSLICE_STATE_DIR"]
         pid = self._seal.pid
         self._init = Path(f"/proc/{pid}/task/{pid}/children").read_text().strip()
+        if prepare:
+            self.run("sh", "-ec", prepare)
         self.start_agent()
         wait_until(lambda: ":1AA1 " in self.path("/proc/1/net/tcp").read_text(), "port 6817")
         self.start_slurmd()

@@ -34,6 +34,7 @@ TEST(Formats, Version1IsReadWhole) {
   expect_read_whole<SliceRecord>("stopping-slice-record-1.json");
   expect_read_whole<Call>("container-call-1.jsonl");
   expect_read_whole<SliceRecord>("container-slice-record-1.json");
+  expect_read_whole<SliceRecord>("capped-slice-record-1.json");
 }
 
 TEST(Formats, SuspendingIsReadWhole) {

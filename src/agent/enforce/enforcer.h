@@ -40,6 +40,13 @@ struct Footprint {
 using Drain =
     std::function<void(const std::function<const std::set<Process>&()>& members, int signal)>;
 
+// Why somebody is about to be told that a slice's limits are in force.
+struct Occasion {
+  enum class Kind { kGrant, kMemberStarts, kChange };
+  Kind kind;
+  pid_t caller = 0;
+};
+
 // No method blocks. Each has a default that does nothing, or has no objection.
 class Enforcer {
  public:
@@ -65,8 +72,13 @@ class Enforcer {
   // At the grant, a change and adoption, and safe to repeat. It throws unless the limits are then
   // in force.
   virtual void apply(RunningSlice&) {}
+  // For limits that take slow work to put in force, after apply(). `done` may come at once.
+  virtual void confirm(RunningSlice&, const Occasion&, const Completion& done) { done({}); }
   // None is needed if the result is empty. The stop may last for `how_long`.
   virtual Drain drain_for(const Slice&, Milliseconds /*how_long*/) { return {}; }
+  // Whether a finished slice's record can go. If not, it sets about that, and wakes the agent
+  // after.
+  virtual bool lets_go(RunningSlice&) { return true; }
   virtual void release(RunningSlice&) {}  // also after an apply() that failed
 
   // The configuration.

@@ -38,6 +38,18 @@ class Enforcers final : public Enforcer {
   }
   void complete(Slice& slice) const override { each(&Enforcer::complete, slice); }
   void apply(RunningSlice& running) override { each(&Enforcer::apply, running); }
+  void confirm(RunningSlice& running, const Occasion& occasion, const Completion& done) override {
+    struct Answers {
+      std::size_t left;
+      Failure first;
+    };
+    const auto answers = std::make_shared<Answers>(Answers{all_.size()});
+    const Completion count = [answers, done](const Failure& failure) {
+      if (!answers->first) answers->first = failure;
+      if (--answers->left == 0) done(answers->first);
+    };
+    each(&Enforcer::confirm, running, occasion, count);
+  }
   Drain drain_for(const Slice& slice, Milliseconds how_long) override {
     std::vector<Drain> drains;
     for (const auto& one : all_) {
@@ -47,6 +59,9 @@ class Enforcers final : public Enforcer {
     return [drains](const auto& members, int signal) {
       for (const Drain& drain : drains) drain(members, signal);
     };
+  }
+  bool lets_go(RunningSlice& running) override {
+    return std::ranges::all_of(all_, [&](const auto& one) { return one->lets_go(running); });
   }
   void release(RunningSlice& running) override { each(&Enforcer::release, running); }
 

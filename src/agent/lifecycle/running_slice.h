@@ -134,6 +134,8 @@ class RunningSlice {
   std::vector<Process> own_mps_servers;
   bool was_surveyed = false;  // last time, with all of its GPUs answering
   bool ledger_is_removed = false;
+  bool is_capped_by_driver = false;  // when that was last read back
+  std::string why_no_driver_cap;     // if it was to have one
 
   Residence residence;
 

@@ -24,7 +24,8 @@ std::string place_for(const Slice& slice, const StateDirectory& state) {
 
 // One that has had its run time must queue like anybody else.
 bool leaves_a_vacancy(const RunningSlice& running) {
-  return running.slice().keep > 0ms && running.holds_room() && running.seconds_left() != 0.0;
+  return running.slice().keep > 0ms && !running.slice().released && running.holds_room() &&
+         running.seconds_left() != 0.0;
 }
 
 }  // namespace
@@ -113,6 +114,7 @@ void RunningSlices::free_finished(const std::function<void(RunningSlice&)>& on_f
       failure_of([&] { running.watch_what_lingers(); });
       return false;
     }
+    if (!context_.enforcer.lets_go(running)) return false;
     if (leaves_a_vacancy(running)) vacancies_.open(running.slice());
     let_go(running);
     log_failure(failure_of([&] { on_free(running); }));

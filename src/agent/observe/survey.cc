@@ -352,6 +352,7 @@ std::vector<GpuState> Survey::gpu_states() const {
     GpuState& gpu_state =
         gpu_states.emplace_back(GpuState{device.uuid, device.index, part.of(reading.total)});
     if (device.mig) gpu_state.parent = device.mig->parent;
+    gpu_state.has_hosts_memory = device.memory_kind == MemoryKind::kHosts;
     gpu_state.unmanaged = part.of(findings.unmanaged_memory);
     gpu_state.usable = part.of(reading.total - reading.reserved) - gpu_state.unmanaged;
     gpu_state.draining = findings.residue.draining();

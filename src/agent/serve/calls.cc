@@ -1,5 +1,6 @@
 // The agent's answer to each call.
 #include "agent/agent.h"
+#include "agent/serve/confirming_caller.h"
 #include "agent/serve/report.h"
 #include "base/files.h"
 #include "base/text.h"
@@ -126,16 +127,37 @@ void Agent::reply_when_freed(const Answer& answer, SliceId id, const Reply& free
   wake();
 }
 
+// A new slice whose limits cannot all be put in force is taken back.
+void Agent::reply_when_in_force(const CallerPtr& caller, SliceId id, Occasion::Kind kind,
+                                const Reply& reply) {
+  RunningSlice* running = slices_.find(id);
+  if (running == nullptr) return caller->reply(reply);
+  enforcers_.confirm(*running, {kind, caller->peer().pid}, [=, this](const Failure& failure) {
+    if (!failure) return caller->reply(reply);
+    if (RunningSlice* refused = kind == Occasion::Kind::kGrant ? slices_.find(id) : nullptr;
+        refused != nullptr && refused->attached().empty()) {
+      refused->note_release();
+      wake();
+    }
+    caller->fail(*failure);
+  });
+}
+
 void Agent::serve(const CallerPtr& caller, const Acquire& call) {
   const std::optional<Request> standing =
       is_administrator(*caller) ? std::nullopt : standing_lease(options_.state, call.request);
-  admission_.submit(caller, standing.value_or(call.request), standing.has_value());
+  const auto confirm = [this, caller](const Granted& granted) {
+    reply_when_in_force(caller, granted.slice.id, Occasion::Kind::kGrant, granted);
+  };
+  admission_.submit(std::make_shared<ConfirmingCaller>(caller, confirm),
+                    standing.value_or(call.request), standing.has_value());
 }
 
 void Agent::serve(const CallerPtr& caller, const Lookup& call) {
   const Slice& slice = lease_for(slices_, call.key).slice();
   require_owner(*caller, slice, names_);
-  caller->reply(Granted{slice});
+  if (!call.as_member) return caller->reply(Granted{slice});
+  reply_when_in_force(caller, slice.id, Occasion::Kind::kMemberStarts, Granted{slice});
 }
 
 void Agent::serve(const CallerPtr& caller, const Release& call) {
@@ -248,8 +270,10 @@ void Agent::serve(const CallerPtr& caller, const Resize& call) {
                    .change = {call.memory, call.compute},
                    .is_wanted = [caller] { return caller->is_connected(); },
                    .done =
-                       [caller](const Failure& failure, const std::vector<std::string>& notes) {
-                         failure ? caller->fail(*failure) : caller->reply(Done{notes});
+                       [this, caller, id = slice.id](const Failure& failure,
+                                                     const std::vector<std::string>& notes) {
+                         if (failure) return caller->fail(*failure);
+                         reply_when_in_force(caller, id, Occasion::Kind::kChange, Done{notes});
                        }});
 }
 

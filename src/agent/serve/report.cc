@@ -90,6 +90,16 @@ void warn_about_grant(const RunningSlice& running, std::size_t position, GpuInde
   }
 }
 
+std::vector<std::string> enforcers_of(const RunningSlice& running) {
+  const Slice& slice = running.slice();
+  std::vector<std::string> names;
+  if (slice.enforced() && !slice.is_unshared()) names.emplace_back("library");
+  if (slice.mode == Mode::kOverlap && slice.enforced()) names.emplace_back("mps");
+  if (running.is_capped_by_driver) names.emplace_back("driver");
+  if (slice.grants.front().gpu.is_instance()) names.emplace_back("mig");
+  return names;
+}
+
 std::vector<std::string> warnings_about(const RunningSlice& running, const MonitoredGpus& gpus) {
   const Slice& slice = running.slice();
   std::vector<std::string> warnings;
@@ -99,6 +109,9 @@ std::vector<std::string> warnings_about(const RunningSlice& running, const Monit
     warnings.push_back(fmt::format("its {} is no longer there", grant.gpu.text));
   }
   if (!slice.enforced()) return warnings;
+  if (!running.why_no_driver_cap.empty()) {
+    warnings.push_back("the driver does not keep its cap: " + running.why_no_driver_cap);
+  }
   if (!running.usage().intact) {
     warnings.emplace_back("its ledger is damaged, so it cannot use CUDA; restart it");
   }
@@ -197,6 +210,7 @@ SliceStatus report_slice(const RunningSlice& running, const MonitoredGpus& gpus,
   status.uid = slice.uid;
   status.exit_status = running.meter().exit_status;
   if (const auto left = running.seconds_left()) status.seconds_left = in_milliseconds(*left);
+  status.enforced_by = enforcers_of(running);
   for (std::size_t i = 0; i < slice.grants.size(); ++i) {
     const Grant& grant = slice.grants[i];
     const SliceOccupancy& found = running.occupancy[i];

@@ -8,6 +8,7 @@
 #include "cli/doctor/checks.h"
 #include "client/client.h"
 #include "client/visibility.h"
+#include "config/config.h"
 #include "entry/enclosing.h"
 #include "entry/library.h"
 #include "mps/daemon.h"
@@ -233,6 +234,47 @@ void check_mps(Findings& findings, const StateDirectory& state, const Status& st
   }
 }
 
+void check_enforcers(Findings& findings, const StateDirectory& state, const std::vector<Gpu>& gpus,
+                     const Status& status) {
+  findings.begin("limits");
+  std::map<std::string, std::vector<std::string>> names_by_enforcers;
+  for (const SliceStatus& slice : status.slices) {
+    if (slice.state == SliceState::kKept) continue;
+    names_by_enforcers[join(slice.enforced_by, ", ")].push_back(slice.name);
+  }
+  for (const auto& [enforcers, names] : names_by_enforcers) {
+    findings.ok(printable(
+        fmt::format("{}: {}", join(names, ", "),
+                    enforcers.empty() ? "no limits to enforce" : "enforced by " + enforcers)));
+  }
+
+  DriverCap setting = DriverCap::kOff;
+  if (!status.gpus.empty()) {
+    passes(findings, "run 'gpuslice doctor' again", [&] {
+      setting =
+          config_of(Client(state, StartAgent::kNever).configuration(Deadline(kTimeout)).settings)
+              .driver_cap;
+    });
+  }
+  if (setting == DriverCap::kOff)
+    return findings.ok("the driver's own cap is off (gpuslice.driverCap)");
+  bool all_can = true;
+  for (const Gpu& gpu : gpus) {
+    const std::string why = nvidia::device_of(gpu).can.why_no_driver_cap;
+    if (why.empty()) continue;
+    all_can = false;
+    const std::string text = fmt::format("GPU {} cannot have the driver's cap: {}", gpu.index, why);
+    if (setting == DriverCap::kRequired) {
+      findings.problem(text + "; so it is granted only whole",
+                       "set gpuslice.driverCap to wherePossible");
+    } else {
+      findings.warning(text, "nothing, if the quota library is enough there");
+    }
+  }
+  if (all_can)
+    findings.ok("the driver's own cap is on, and 'gpuslice selftest --only driver-cap' checks it");
+}
+
 void check_compute_modes(Findings& findings, const std::vector<Gpu>& gpus, const Status& status) {
   findings.begin("compute mode");
   bool all_well = !gpus.empty();
@@ -268,6 +310,7 @@ std::vector<GpuStatus> check_machine(Findings& findings) {
   const Status status = check_agent(findings, state);
   check_mps(findings, state, status);
   check_compute_modes(findings, gpus, status);
+  check_enforcers(findings, state, gpus, status);
 
   std::vector<GpuStatus> identities;
   identities.reserve(gpus.size());

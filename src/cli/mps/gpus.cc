@@ -30,7 +30,7 @@ std::vector<std::string> resolve(const Demand& demand) {
     if (gpu.instance) gpu_states.back().parent = gpu.instance->parent;
   }
   std::vector<std::string> uuids;
-  for (const GpuState* gpu_state : select_gpus(demand, gpu_states))
+  for (const GpuState* gpu_state : select_gpus(demand, gpu_states, true))
     uuids.push_back(gpu_state->gpu.text);
   return uuids;
 }

@@ -1,6 +1,7 @@
 #include "kubernetes/common/gpu_devices.h"
 
 #include <nlohmann/json.hpp>
+#include "kubernetes/common/offering.h"
 
 #include "base/files.h"
 #include "base/text.h"
@@ -43,24 +44,27 @@ std::string kind_of(const yaml::Node& spec) {
 }
 
 // Null if the spec does not have the GPU.
-Json edits_for(const Json& source, const GpuUuid& gpu, std::optional<int> minor) {
+Json edits_for(const Json& source, const GpuStatus& gpu) {
   const auto edits_of = [&](const std::string& name) {
     for (const Json& device : source.at("devices")) {
       if (device.at("name") == name) return device.at("containerEdits");
     }
     return Json::object();
   };
-  if (Json own = edits_of(gpu.text); !own.empty()) return own;
-  if (gpu.is_instance()) return {};  // It needs nodes for its capabilities too.
+  if (Json own = edits_of(gpu.uuid.text); !own.empty()) return own;
 
-  const std::vector<std::string> wanted = device_nodes_of(minor);
+  const std::vector<std::string> wanted = device_nodes_of(gpu);
   Json nodes = Json::array();
-  bool has_its_own = false;
+  std::vector<std::string> found;
   for (const Json& device_node : edits_of("all").value("deviceNodes", Json::array())) {
     const auto path = device_node.at("path").get<std::string>();
-    if (std::ranges::count(wanted, path) != 0) nodes.push_back(device_node);
-    has_its_own = has_its_own || (minor && path == wanted.back());
+    if (std::ranges::count(wanted, path) == 0) continue;
+    nodes.push_back(device_node);
+    found.push_back(path);
   }
+  const bool has_its_own =
+      gpu.minor && std::ranges::count(found, wanted.back()) != 0 &&
+      (!gpu.mig || (!gpu.mig->device_nodes.empty() && gpu.mig->is_among(found)));
   return has_its_own ? Json{{"deviceNodes", nodes}} : Json();
 }
 
@@ -76,13 +80,6 @@ Json common_edits(const Json& source) {
 }  // namespace
 
 std::string cdi_name_of(const GpuUuid& gpu) { return fmt::format("{}={}", kGpuKind, gpu.text); }
-
-std::vector<std::string> device_nodes_of(std::optional<int> minor) {
-  std::vector<std::string> paths{"/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools",
-                                 "/dev/nvidia-modeset"};
-  if (minor) paths.push_back(fmt::format("/dev/nvidia{}", *minor));
-  return paths;
-}
 
 void GpuDevices::look() {
   std::vector<std::string> paths;
@@ -103,7 +100,7 @@ void GpuDevices::look() {
   if (seen == seen_) return;
   read_source(paths);
   seen_ = std::move(seen);
-  minors_.clear();
+  nodes_.clear();
 }
 
 // The Operator's comes first, since it is written again with each driver and one beside it may not.
@@ -131,23 +128,23 @@ void GpuDevices::read_source(const std::vector<std::string>& paths) {
 }
 
 void GpuDevices::provide(const std::vector<GpuStatus>& gpus) {
-  std::map<GpuUuid, std::optional<int>> minors;
-  for (const GpuStatus& gpu : gpus) minors[gpu.uuid] = gpu.minor;
-  if (source_ && minors != minors_) {
+  std::map<GpuUuid, std::vector<std::string>> nodes;
+  for (const GpuStatus& gpu : gpus) nodes[gpu.uuid] = device_nodes_of(gpu);
+  if (source_ && nodes != nodes_) {
     problems_.clear();
     try {
       const Json source = spec_as_json(*source_);
       Json spec{{"cdiVersion", source.at("cdiVersion")}, {"kind", kGpuKind}};
       spec["containerEdits"] = common_edits(source);
-      for (const auto& [gpu, minor] : minors) {
-        if (const Json edits = edits_for(source, gpu, minor); !edits.is_null()) {
-          spec["devices"].push_back({{"name", gpu.text}, {"containerEdits", edits}});
+      for (const GpuStatus& gpu : gpus) {
+        if (const Json edits = edits_for(source, gpu); !edits.is_null()) {
+          spec["devices"].push_back({{"name", gpu.uuid.text}, {"containerEdits", edits}});
         } else {
-          problems_[gpu] = source_path_ + " does not have it; generate that spec again";
+          problems_[gpu.uuid] = source_path_ + " does not have it; generate that spec again";
         }
       }
       if (spec.contains("devices")) spec_ = spec.dump(2) + "\n";
-      minors_ = std::move(minors);
+      nodes_ = std::move(nodes);
     } catch (const Json::exception& error) {
       source_ = nullptr;
       why_no_source_ = fmt::format("{} is not a CDI spec: {}", source_path_, error.what());

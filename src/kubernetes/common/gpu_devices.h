@@ -13,9 +13,6 @@ namespace gpuslice::kubernetes {
 
 std::string cdi_name_of(const GpuUuid& gpu);
 
-// The driver's control nodes, not all of which need exist, and that GPU's own.
-std::vector<std::string> device_nodes_of(std::optional<int> minor);
-
 // Not for several threads.
 class GpuDevices {
  public:
@@ -43,7 +40,7 @@ class GpuDevices {
   bool is_under_operator_ = false;
   std::string why_no_source_;
 
-  std::map<GpuUuid, std::optional<int>> minors_;  // of the GPUs that spec_ was made for
+  std::map<GpuUuid, std::vector<std::string>> nodes_;  // of the GPUs that spec_ was made for
   std::string spec_;
   std::map<GpuUuid, std::string> problems_;
 };

@@ -19,4 +19,12 @@ std::string why_withdrawn(const GpuStatus& gpu, Mode mode) {
   return {};
 }
 
+std::vector<std::string> device_nodes_of(const GpuStatus& gpu) {
+  std::vector<std::string> paths{"/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools",
+                                 "/dev/nvidia-modeset"};
+  if (gpu.mig) std::ranges::copy(gpu.mig->device_nodes, std::back_inserter(paths));
+  if (gpu.minor) paths.push_back(fmt::format("/dev/nvidia{}", *gpu.minor));
+  return paths;
+}
+
 }  // namespace gpuslice::kubernetes

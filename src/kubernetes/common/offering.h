@@ -19,4 +19,7 @@ void require_settled(const protocol::Configuration& configuration);
 // Why the GPU takes no new pods of that mode; empty if it does.
 std::string why_withdrawn(const GpuStatus& gpu, Mode mode);
 
+// The driver's control nodes, not all of which need exist, and that GPU's own.
+std::vector<std::string> device_nodes_of(const GpuStatus& gpu);
+
 }  // namespace gpuslice::kubernetes

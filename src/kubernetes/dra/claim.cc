@@ -56,7 +56,7 @@ Share read_share(const Json& claim, const Json& result) {
   const std::optional<GpuUuid> gpu = gpu_named(device);
   if (!gpu) {
     throw Error(Code::kInvalid, fmt::format("it was given {}, which is no GPU", printable(device)),
-                "have its DeviceClass select only devices whose type is 'gpu'");
+                "have its DeviceClass select only devices whose type is 'gpu' or 'mig'");
   }
   if (result.value("adminAccess", false)) {
     throw Error(Code::kInvalid, "it asks for adminAccess, which would give a GPU with no limits",
@@ -122,7 +122,9 @@ std::optional<Claim> read_document(const Json& json) {
   const Json& metadata = json.at("metadata");
   Claim claim{.id = {metadata.at("namespace"), metadata.at("name"), metadata.at("uid")}};
   for (const Json& owner : list_at(metadata, "/ownerReferences")) {
-    if (owner.at("kind") == "Pod") claim.pod = owner.at("name").get<std::string>();
+    if (owner.at("kind") != "Pod") continue;
+    claim.pod = owner.at("name").get<std::string>();
+    claim.pod_uid = owner.value("uid", "");
   }
   for (const Json& result : list_at(json, "/status/allocation/devices/results")) {
     if (result.at("driver") != kDriverName) continue;
@@ -180,6 +182,10 @@ void refuse_what_cannot_be(const Demand& demand, const Config& config) {
   refuse_if(demand.count() > kMaxGpusInSlice,
             fmt::format("it has {} GPUs, and a slice at most {}", demand.count(), kMaxGpusInSlice),
             "ask for fewer");
+  const auto is_instance = [](const std::string& uuid) { return GpuUuid{uuid}.is_instance(); };
+  refuse_if(demand.count() > 1 && std::ranges::any_of(demand.gpus, is_instance),
+            "it was given a MIG instance, and a container can have no other GPU beside one",
+            "ask for one device, or select those whose type is 'gpu'");
   refuse_if(demand.burst && !demand.compute, "burst needs a share of compute to guarantee",
             "request the capacities memory and compute");
   refuse_if(demand.burst && is_overlap,
@@ -217,7 +223,7 @@ std::optional<Claim> read_claim(std::string_view json) {
 Request request_for(const Claim& claim, const Config& config, const std::vector<GpuStatus>& gpus) {
   Request request{.key = claim.key(), .name = claim.id.describe().substr(0, kMaxNameLength)};
   request.command = "ResourceClaim";
-  request.lease = Lease{.any_user = true};
+  request.lease = Lease{.any_user = true, .pod = claim.pod_uid};
   request.labels = {{"namespace", claim.id.claim_namespace}, {"claim", claim.id.name}};
   if (claim.pod) request.labels["pod"] = *claim.pod;
 

@@ -42,7 +42,8 @@ struct Parameters {
 struct Claim {
   ClaimId id;
   std::optional<std::string> pod;  // the one that it was generated for
-  std::vector<Share> shares;       // never empty
+  std::string pod_uid;
+  std::vector<Share> shares;  // never empty
   Parameters parameters;
 
   // Of its lease. A claim that is allocated afresh has another.

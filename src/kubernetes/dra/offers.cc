@@ -27,7 +27,8 @@ const Share* whole_share_of(const GpuUuid& gpu, const std::vector<Claim>& claims
 GpuOffer offer_of(const GpuStatus& gpu, Mode mode, const std::vector<const SliceStatus*>& others) {
   Bytes memory = gpu.memory_usable;
   Compute compute = kWholeGpu;
-  int shares = kMostShares;
+  const int most_shares = gpu.mig ? std::min(kMostShares, gpu.mig->mps_clients) : kMostShares;
+  int shares = most_shares;
   for (const SliceStatus* slice : others) {
     const auto grant = std::ranges::find(slice->gpus, gpu.uuid, &GrantStatus::uuid);
     if (grant == slice->gpus.end()) continue;
@@ -35,14 +36,13 @@ GpuOffer offer_of(const GpuStatus& gpu, Mode mode, const std::vector<const Slice
     compute -= grant->compute_limit.value_or(Percent{}).compute;
     shares -= slice->mode == Mode::kOverlap ? slice->processes : 1;
   }
-  const bool can_be_whole = shares == kMostShares && gpu.memory_unmanaged <= gpu.memory_total / 4;
+  const bool can_be_whole = shares == most_shares && gpu.memory_unmanaged <= gpu.memory_total / 4;
   GpuOffer offer{.gpu = gpu,
                  .problem = why_withdrawn(gpu, mode),
                  .memory = steady(memory),
                  .whole_memory = can_be_whole ? steady(memory) : gpu.memory_total / kMiB * kMiB,
                  .percent = compute / kOnePercent,
                  .shares = shares};
-  if (gpu.mig) offer.problem = "the DRA driver does not publish MIG instances";
   if (offer.problem.empty() && (offer.memory <= kLeastMemory || offer.percent < 1 || shares < 1)) {
     offer.problem = "jobs that are no claim's leave no room on it";
   }

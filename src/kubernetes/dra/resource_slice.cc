@@ -51,7 +51,11 @@ Json attributes_of(const GpuStatus& gpu) {
   const auto add_version = [&](const char* name, const std::optional<std::string>& version) {
     if (const auto text = semantic(version.value_or(""))) attributes[name]["version"] = *text;
   };
-  add_text("type", "gpu");
+  add_text("type", gpu.mig ? "mig" : "gpu");
+  if (gpu.mig) {
+    add_text("profile", gpu.mig->profile);
+    add_text("parentUUID", gpu.mig->parent.text);
+  }
   add_text("uuid", gpu.uuid.text);
   add_text("productName", gpu.name);
   add_text("architecture", architecture_of(gpu.compute_capability.value_or("")));
@@ -134,6 +138,7 @@ std::string resource_slice(const Pool& pool, const std::vector<GpuOffer>& offers
 }
 
 std::optional<GpuUuid> gpu_named(const std::string& device) {
+  if (device.starts_with("mig-")) return GpuUuid{"MIG" + device.substr(3)};
   if (!device.starts_with("gpu-")) return std::nullopt;
   return GpuUuid{"GPU" + device.substr(3)};
 }

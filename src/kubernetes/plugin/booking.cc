@@ -30,6 +30,14 @@ void refuse_what_is_not_allowed(const Resource& resource, const Ids& ids,
                             resource.name, ids.size()),
                 "ask for one, or set failRequestsGreaterThanOne to false");
   }
+  const auto is_instance = [](const ResourceOnGpu* on_gpu) { return on_gpu->gpu.is_instance(); };
+  if (resource.unit != Unit::kGib && gpus.size() > 1 && std::ranges::any_of(gpus, is_instance)) {
+    throw Error(
+        Code::kInvalid,
+        fmt::format("{} of {} would be several MIG instances, and a container can use only one",
+                    ids.size(), resource.name),
+        "ask for one");
+  }
   if (resource.unit == Unit::kGib && gpus.size() > 1) {
     throw Error(Code::kInvalid,
                 fmt::format("the node has {} GiB free, but no single GPU has, and a container's {} "

@@ -9,6 +9,8 @@ constexpr const char* kMemoryResource = "gpuslice.io/memory-gib";
 // kubelet takes a list of at most 4 MiB, which is about 60,000 IDs.
 constexpr int kMostIds = 50'000;
 
+using MigStrategy = KubernetesSettings::MigStrategy;
+
 Unit shared_unit(const Config& config) {
   if (config.sharing.method == Sharing::Method::kNone) return Unit::kGpu;
   if (config.sharing.method == Sharing::Method::kMps) return Unit::kReplica;
@@ -18,7 +20,7 @@ Unit shared_unit(const Config& config) {
 ResourceOnGpu part_on(const GpuStatus& gpu, Mode mode) {
   ResourceOnGpu on_gpu{.gpu = gpu.uuid,
                        .index = gpu.index,
-                       .minor = gpu.minor,
+                       .device_nodes = device_nodes_of(gpu),
                        .memory = gpu.memory_usable + gpu.memory_unmanaged,
                        .unmanaged = gpu.memory_unmanaged};
   if (gpu.mps) on_gpu.mps_pipe_directory = gpu.mps->pipe_directory;
@@ -46,6 +48,47 @@ int replicas_on(const GpuStatus& gpu, const Sharing& sharing) {
     if (is_named(gpu, name)) return replicas;
   }
   return sharing.replicas;
+}
+
+// The resource that a device is offered as, unless that is by the GiB, and in how many units.
+std::pair<Resource, int> resource_for(const GpuStatus& gpu, const Config& config) {
+  const Sharing& sharing = config.sharing;
+  std::string name = "nvidia.com/gpu";
+  int replicas = replicas_on(gpu, sharing);
+  bool is_shared = sharing.replicas > 1 || !sharing.replicas_by_gpu.empty();
+  if (gpu.mig && config.kubernetes.mig_strategy == MigStrategy::kMixed) {
+    name = "nvidia.com/mig-" + gpu.mig->profile;
+    std::ranges::replace(name, '+', '.');  // as in 1g.10gb+me
+    const auto found = sharing.replicas_by_mig_resource.find(name);
+    is_shared = found != sharing.replicas_by_mig_resource.end();
+    replicas = is_shared ? found->second : 1;
+  }
+  const Unit unit = is_shared ? shared_unit(config) : Unit::kGpu;
+  return {{.name = is_shared && sharing.resource.ends_with(".shared") ? name + ".shared" : name,
+           .unit = unit,
+           .mode = unit == Unit::kReplica ? config.mode_of_capped_pods() : Mode::kIsolated,
+           .one_each = is_shared && sharing.fail_requests_greater_than_one,
+           .packed = config.kubernetes.packed},
+          replicas};
+}
+
+// Why MIG keeps a device from being offered as that resource; empty if it does not.
+std::string mig_problem(const GpuStatus& gpu, const Resource& resource, int units,
+                        const std::vector<GpuStatus>& all, MigStrategy strategy) {
+  if (resource.unit == Unit::kGib) return {};
+  if (gpu.mig && strategy == MigStrategy::kNone)
+    return "it is a MIG instance, and migStrategy is none";
+  const auto profile_of = [](const GpuStatus& one) { return one.mig ? one.mig->profile : ""; };
+  if (strategy == MigStrategy::kSingle &&
+      std::ranges::count(all, profile_of(gpu), profile_of) != std::ssize(all)) {
+    return "migStrategy single needs every GPU to have instances of one profile, or none to have "
+           "any";
+  }
+  if (gpu.mig && resource.mode == Mode::kOverlap && units > gpu.mig->mps_clients) {
+    return fmt::format("its MPS server takes {} clients, which is fewer than its replicas",
+                       gpu.mig->mps_clients);
+  }
+  return {};
 }
 
 std::vector<std::string> unknown_gpus(const Config& config, const std::vector<GpuStatus>& gpus) {
@@ -88,41 +131,36 @@ Catalogue make_catalogue(const protocol::Configuration& configuration,
   require_settled(configuration);
   const Config config = config_of(configuration.settings);
   const KubernetesSettings& settings = config.kubernetes;
-  const Unit unit = shared_unit(config);
-  Resource shared{.name = config.sharing.resource,
-                  .unit = unit,
-                  .mode = unit == Unit::kReplica ? config.mode_of_capped_pods() : Mode::kIsolated,
-                  .one_each = config.sharing.fail_requests_greater_than_one,
-                  .packed = settings.packed};
   // Packing leaves the largest holes, which is all that lets a large request in.
-  Resource by_memory{.name = kMemoryResource,
-                     .unit = Unit::kGib,
-                     .mode = config.mode_of_capped_pods(),
-                     .packed = true};
+  const Resource by_memory{.name = kMemoryResource,
+                           .unit = Unit::kGib,
+                           .mode = config.mode_of_capped_pods(),
+                           .packed = true};
 
-  int shared_ids = 0;
+  Catalogue catalogue{.fingerprint = configuration.fingerprint,
+                      .delivery = delivery_for(settings),
+                      .unknown_gpus = unknown_gpus(config, gpus)};
+  std::vector<Resource>& resources = catalogue.resources;
   for (const GpuStatus& gpu : gpus) {
     const bool in_gib = std::ranges::any_of(
         settings.by_memory, [&](const std::string& name) { return is_named(gpu, name); });
-    Resource& resource = in_gib ? by_memory : shared;
-    ResourceOnGpu& on_gpu = resource.gpus.emplace_back(part_on(gpu, resource.mode));
-    on_gpu.units =
-        in_gib ? static_cast<int>(on_gpu.memory / kGiB) : replicas_on(gpu, config.sharing);
-    if (!in_gib) shared_ids += on_gpu.units;
+    const auto [kind, replicas] = in_gib ? std::pair(by_memory, 0) : resource_for(gpu, config);
+    auto resource = std::ranges::find(resources, kind.name, &Resource::name);
+    if (resource == resources.end()) resource = resources.insert(resource, kind);
+    ResourceOnGpu& on_gpu = resource->gpus.emplace_back(part_on(gpu, kind.mode));
+    on_gpu.units = in_gib ? static_cast<int>(on_gpu.memory / kGiB) : replicas;
+    if (on_gpu.problem.empty())
+      on_gpu.problem = mig_problem(gpu, kind, on_gpu.units, gpus, settings.mig_strategy);
   }
-  if (shared_ids > kMostIds) {
+  for (const Resource& resource : resources) {
+    int ids = 0;
+    for (const ResourceOnGpu& on_gpu : resource.gpus) ids += on_gpu.units;
+    if (ids <= kMostIds) continue;
     throw Error(Code::kInvalid,
-                fmt::format("{} replicas on {} GPUs are more than kubelet can list", shared_ids,
-                            shared.gpus.size()),
+                fmt::format("{} replicas on {} GPUs are more than kubelet can list", ids,
+                            resource.gpus.size()),
                 fmt::format("configure at most {} in all", kMostIds));
   }
-
-  Catalogue catalogue{.fingerprint = configuration.fingerprint,
-                      .resources = {std::move(shared), std::move(by_memory)},
-                      .delivery = delivery_for(settings),
-                      .unknown_gpus = unknown_gpus(config, gpus)};
-  std::erase_if(catalogue.resources,
-                [](const Resource& resource) { return resource.gpus.empty(); });
   return catalogue;
 }
 

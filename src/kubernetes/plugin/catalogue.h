@@ -16,7 +16,7 @@ enum class Unit { kGpu, kTimeSlice, kCappedTimeSlice, kReplica, kGib };
 struct ResourceOnGpu {
   GpuUuid gpu;
   GpuIndex index;
-  std::optional<int> minor;
+  std::vector<std::string> device_nodes;
   int units = 1;
   Bytes memory = 0;     // what slices could have, if there were no programs outside gpuslice
   Bytes unmanaged = 0;  // what such programs hold

@@ -40,7 +40,7 @@ void name_cdi_devices(const Delivery& delivery, const std::vector<const Resource
 void pass_device_nodes(const Node& node, const std::string& root,
                        const std::vector<const ResourceOnGpu*>& gpus, Allocation& allocation) {
   for (const ResourceOnGpu* on_gpu : gpus) {
-    for (const std::string& path : device_nodes_of(on_gpu->minor)) {
+    for (const std::string& path : on_gpu->device_nodes) {
       const std::string on_host = (root == "/" ? "" : root) + path;
       if (status_of(node.host_root + on_host)) allocation.device_nodes[path] = on_host;
     }

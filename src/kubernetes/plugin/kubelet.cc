@@ -3,6 +3,9 @@
 #include <condition_variable>
 #include <mutex>
 
+#include <nlohmann/json.hpp>
+#include "base/files.h"
+
 #include "base/files.h"
 #include "base/log.h"
 #include "device_plugin.grpc.pb.h"
@@ -210,6 +213,23 @@ Holders list_holders(const Node& node) {
     }
   }
   return holders;
+}
+
+std::string pod_with(const DeviceIds& device_ids, const Node& node) {
+  const auto text =
+      read_file(node.kubelet + "/device-plugins/kubelet_internal_checkpoint", SIZE_MAX);
+  std::set<std::string> pods;
+  try {
+    const nlohmann::json checkpoint = nlohmann::json::parse(text.value_or(""));
+    for (const auto& entry : checkpoint.at("Data").at("PodDeviceEntries")) {
+      Ids ids;
+      for (const auto& on_numa_node : entry.at("DeviceIDs")) ids.merge(on_numa_node.get<Ids>());
+      if (DeviceIds{entry.at("ResourceName"), ids} == device_ids) pods.insert(entry.at("PodUID"));
+    }
+  } catch (const nlohmann::json::exception&) {
+    return {};
+  }
+  return pods.size() == 1 ? *pods.begin() : "";
 }
 
 }  // namespace gpuslice::kubernetes

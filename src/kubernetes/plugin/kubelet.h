@@ -50,4 +50,7 @@ using Holders = std::map<DeviceIds, Holder>;
 // Throws Error(kUnavailable).
 Holders list_holders(const Node& node);
 
+// The UID of the pod that has these, which only kubelet's checkpoint tells. Empty if it does not.
+std::string pod_with(const DeviceIds& device_ids, const Node& node);
+
 }  // namespace gpuslice::kubernetes

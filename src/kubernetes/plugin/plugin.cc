@@ -77,6 +77,7 @@ class Plugin final : public Allocator {
     const Holders holders = list_holders(node_);
     locked([&] { require_one_resource(device_ids, holders); });
     name_after_holder(*request, device_ids, holders);
+    if (request->lease) request->lease->pod = pod_with(device_ids, node_);
     const Slice slice = acquire(*request);
     locked([&] { registry_.finish_start(device_ids, slice, holders.contains(device_ids)); });
     log("{}: has {}", slice.name, describe(request->demand));

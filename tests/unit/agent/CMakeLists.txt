@@ -18,7 +18,7 @@ foreach(call IN ITEMS
 endforeach()
 
 add_unit_test(agent_test
-  SOURCES calls_test.cc files_test.cc gpu_health_test.cc memory_test.cc mps_test.cc
+  SOURCES calls_test.cc cgroups_test.cc files_test.cc gpu_health_test.cc memory_test.cc mps_test.cc
           restart_test.cc shortage_test.cc suspend_test.cc threads_test.cc
   LIBRARIES agent_rig gpuslice_agent gpuslice_asio_loop)
 if(GPUSLICE_SANITIZE STREQUAL thread) # The rest have one thread.

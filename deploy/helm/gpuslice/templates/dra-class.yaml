@@ -8,7 +8,7 @@ metadata:
 spec:
   selectors:
     - cel:
-        expression: device.driver == 'gpu.gpuslice.io' && device.attributes['gpu.gpuslice.io'].type == 'gpu'
+        expression: device.driver == 'gpu.gpuslice.io' && device.attributes['gpu.gpuslice.io'].type in ['gpu', 'mig']
   {{- with $class.extendedResourceName }}
   extendedResourceName: {{ quote . }}
   {{- end }}

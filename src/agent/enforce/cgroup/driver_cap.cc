@@ -1,0 +1,289 @@
+// NVML and the cgroup files can both block, so each cgroup is brought to what its slices add up to
+// by one background step at a time. A slice's record names its cgroup before anything is done to
+// that, and stays until the cap is off again, so the next agent finishes whatever this one began.
+#include "agent/enforce/cgroup/driver_cap.h"
+
+#include "agent/enforce/cgroup/cgroups.h"
+#include "agent/lifecycle/running_slices.h"
+#include "agent/observe/monitored_gpu.h"
+#include "base/files.h"
+
+namespace gpuslice {
+namespace {
+
+constexpr Milliseconds kCapTimeout = 10s;
+// Somebody else can change a cap, and one that is above its slice's has to follow the job down.
+constexpr Milliseconds kCapCheckInterval = 3s;
+constexpr Milliseconds kCapRetryInterval = 500ms;
+// A cap that will not come off must not keep its slice's room for ever.
+constexpr int kMostTriesToClear = 3;
+
+bool needs_a_cap(const Slice& slice) { return slice.enforced() && !slice.is_unshared(); }
+
+CappedCgroup find_cgroup(const Slice& slice, pid_t caller) {
+  const Cgroups cgroups = Cgroups::mounted();
+  if (slice.lease && slice.lease->any_user) {
+    if (!slice.lease->pod.empty()) return {cgroups.of_pod(slice.lease->pod)};
+    throw Error(Code::kInvalid, "it is not known to be one pod's",
+                "under DRA, have the pod's claim made from a ResourceClaimTemplate");
+  }
+  if (slice.lease || !slice.leader) return {cgroups.of_slurm_job(caller)};
+  if (slice.is_a_containers && slice.leader->pid == caller) {
+    throw Error(Code::kInvalid, "the engine has yet to make the container's cgroup",
+                "give the container a gpuslice.io device, in place of 'gpuslice run'");
+  }
+  // An engine has made that for the container, and expects to find it there.
+  if (slice.is_a_containers) return {cgroups.of_container(slice.leader->pid)};
+  return cgroups.for_job_of(slice.leader->pid, fmt::format("gpuslice-{}", slice.id));
+}
+
+// Where the driver keeps the count itself, it refuses a cap below what is in use. So a job that has
+// been shrunk is held to what it has, until it has less.
+void put_cap_in_force(const nvidia::Gpu& gpu, const std::string& directory, Bytes limit) {
+  const nvidia::CgroupCap found = nvidia::cgroup_cap(gpu, directory);
+  const Bytes wanted = std::max(limit, found.limit ? std::min(found.used, *found.limit) : 0);
+  if (found.limit == wanted) return;
+  nvidia::set_cgroup_cap(gpu, directory, wanted);
+  const std::optional<Bytes> kept = nvidia::cgroup_cap(gpu, directory).limit;
+  if (kept && std::abs(*kept - wanted) < kMiB) return;  // It may count in pages.
+  throw Error(Code::kGpuFault,
+              fmt::format("a cap of {} on GPU {} reads back as {}", format_size(wanted), gpu.index,
+                          kept ? format_size(*kept) : "none"));
+}
+
+// One step's work, which shares nothing with the loop.
+struct CapStep {
+  CappedCgroup cgroup;
+  std::vector<std::pair<nvidia::Gpu, std::optional<Bytes>>> limits;
+  std::vector<Process> newcomers;  // to be moved in
+  std::vector<Process> leaders;    // that should be there
+
+  void operator()() const {
+    const Cgroups cgroups = Cgroups::mounted();
+    const std::string& directory = cgroup.directory;
+    const bool is_wanted =
+        std::ranges::any_of(limits, [](const auto& one) { return bool(one.second); });
+    if (!is_wanted && !status_of(directory)) return;
+    if (is_wanted) cgroups.show_to_driver(directory);
+    if (!newcomers.empty()) make_directory(directory, 0755);
+    const Failure failure = failure_of([this] { set_limits(); });
+    if (!is_wanted && !cgroup.origin.empty()) cgroups.dissolve(cgroup);
+    if (failure) throw Error(*failure);
+    for (const Process& process : newcomers) {
+      if (process.alive()) cgroups.move(process.pid, directory);
+    }
+    for (const Process& process : leaders) {
+      std::string place;
+      failure_of([&] { place = cgroups.of_process(process.pid) + "/"; });
+      if (!place.empty() && !place.starts_with(directory + "/") && process.alive()) {
+        throw Error(Code::kInvalid, "its first process has left " + directory);
+      }
+    }
+  }
+
+  void set_limits() const {
+    for (const auto& [gpu, limit] : limits) {
+      if (gpu.handle == nullptr) throw Error(Code::kGpuFault, gpu.uuid.text + " is not there");
+      if (limit) {
+        put_cap_in_force(gpu, cgroup.directory, *limit);
+      } else if (nvidia::cgroup_cap(gpu, cgroup.directory).limit) {
+        nvidia::set_cgroup_cap(gpu, cgroup.directory, std::nullopt);
+      }
+    }
+  }
+};
+
+}  // namespace
+
+DriverCapEnforcer::DriverCapEnforcer(Node node,
+                                     std::function<nvidia::Gpu(const GpuUuid&)> handle_of)
+    : node_(std::move(node)), handle_of_(std::move(handle_of)) {}
+
+std::string DriverCapEnforcer::why_not_on(const Device& device) const {
+  return geteuid() == 0 ? device.can.why_no_driver_cap : "that needs an agent which runs as root";
+}
+
+void DriverCapEnforcer::describe(const Device& device, GpuState& gpu_state) const {
+  if (setting_ == DriverCap::kRequired) gpu_state.why_no_driver_cap = why_not_on(device);
+}
+
+void DriverCapEnforcer::confirm(RunningSlice& running, const Occasion& occasion,
+                                const Completion& done) {
+  const Slice& slice = running.slice();
+  const bool is_change = occasion.kind == Occasion::Kind::kChange;
+  if (!needs_a_cap(slice) || (!slice.cgroup && setting_ == DriverCap::kOff)) return done({});
+  if (is_change && !(slice.cgroup && slice.cgroup->proven)) {
+    if (running.why_no_driver_cap.empty()) running.why_no_driver_cap = "it started without one";
+    return done({});
+  }
+  // Slurm makes a job's cgroup after the grant, and each task asks before it starts.
+  const bool is_slurms = slice.lease && !slice.lease->any_user;
+  if (is_slurms && occasion.kind == Occasion::Kind::kGrant) return done({});
+
+  const auto confirmation = std::make_shared<Confirmation>(Confirmation{slice.id, occasion, done});
+  confirmation->timeout = node_.loop.after(kCapTimeout, [this, &late = *confirmation] {
+    answer(late,
+           Error(Code::kTimeout, "the driver did not answer in " + format_duration(kCapTimeout)));
+  });
+  slice.cgroup ? await_cap(*slice.cgroup, confirmation) : locate(slice, confirmation);
+}
+
+void DriverCapEnforcer::answer(Confirmation& confirmation, const Failure& failure) {
+  const Completion done = std::exchange(confirmation.done, nullptr);
+  if (!done) return;
+  if (!failure) return done({});
+  if (RunningSlice* running = node_.slices.find(confirmation.slice)) {
+    running->why_no_driver_cap = failure->cause();
+    log("{}: the driver cannot cap it: {}", running->slice().name, failure->cause());
+  }
+  if (confirmation.occasion.kind == Occasion::Kind::kChange) {
+    return done(
+        Error(Code::kGpuFault,
+              "the quota library has the new limits, but the driver's cap has not followed: " +
+                  failure->cause(),
+              "see 'gpuslice ls', while the agent keeps trying"));
+  }
+  if (setting_ != DriverCap::kRequired) return done({});
+  done(Error(Code::kInvalid,
+             "the driver's cap is required, and cannot be applied: " + failure->cause(),
+             failure->next_step().empty() ? "see 'gpuslice doctor'" : failure->next_step()));
+}
+
+bool DriverCapEnforcer::awaits(const Confirmations& confirmations, const Slice& slice) {
+  return std::ranges::any_of(confirmations,
+                             [&](const auto& one) { return one->slice == slice.id && one->done; });
+}
+
+void DriverCapEnforcer::locate(const Slice& slice,
+                               const std::shared_ptr<Confirmation>& confirmation) {
+  for (const Grant& grant : slice.grants) {
+    const MonitoredGpu* gpu = node_.gpus.find(grant.gpu);
+    const std::string why = gpu != nullptr ? why_not_on(gpu->device()) : "its GPU is not there";
+    if (!why.empty()) return answer(*confirmation, Error(Code::kInvalid, why));
+  }
+  const auto found = std::make_shared<CappedCgroup>();
+  node_.loop.in_background(
+      [found, slice, caller = confirmation->occasion.caller] {
+        *found = find_cgroup(slice, caller);
+      },
+      [this, found, confirmation](const Failure& not_found) {
+        const Failure failure = not_found ? not_found : failure_of([&] {
+          RunningSlice* running = node_.slices.find(confirmation->slice);
+          if (running == nullptr || running->has_ended())
+            throw Error(Code::kNotFound, "it has ended");
+          *found = running->slice().cgroup.value_or(*found);  // Another task may have been first.
+          running->amend([&](Slice& changed) { changed.cgroup = *found; });
+        });
+        failure ? answer(*confirmation, failure) : await_cap(*found, confirmation);
+      });
+}
+
+void DriverCapEnforcer::await_cap(const CappedCgroup& cgroup,
+                                  const std::shared_ptr<Confirmation>& confirmation) {
+  Group& group = group_of(cgroup);
+  group.waiting.push_back(confirmation);
+  tend(group);
+}
+
+DriverCapEnforcer::Group& DriverCapEnforcer::group_of(const CappedCgroup& cgroup) {
+  return groups_.try_emplace(cgroup.directory, Group{cgroup}).first->second;
+}
+
+std::vector<RunningSlice*> DriverCapEnforcer::slices_in(const Group& group) const {
+  std::vector<RunningSlice*> found;
+  for (RunningSlice& running : node_.slices) {
+    const auto& cgroup = running.slice().cgroup;
+    if (cgroup && cgroup->directory == group.cgroup.directory) found.push_back(&running);
+  }
+  return found;
+}
+
+// A cap that came after its job had started might miss what the job had by then. So if the first
+// attempt fails, what it did is undone.
+bool DriverCapEnforcer::counts(const RunningSlice& running, const Group& group) const {
+  const Slice& slice = running.slice();
+  return !running.is_finished() && slice.cgroup &&
+         (slice.cgroup->proven || awaits(group.waiting, slice) || awaits(group.served, slice));
+}
+
+DriverCapEnforcer::Limits DriverCapEnforcer::limits_of(const Group& group) const {
+  Limits limits;
+  for (const RunningSlice* running : slices_in(group)) {
+    for (const Grant& grant : running->slice().grants) {
+      std::optional<Bytes>& limit = limits[grant.gpu];
+      if (counts(*running, group)) limit = limit.value_or(0) + grant.memory;
+    }
+  }
+  return limits;
+}
+
+void DriverCapEnforcer::tend_all() {
+  std::set<std::string> in_use;
+  for (const RunningSlice& running : node_.slices) {
+    if (const auto& cgroup = running.slice().cgroup)
+      in_use.insert(group_of(*cgroup).cgroup.directory);
+  }
+  std::erase_if(groups_, [&](const auto& entry) {
+    return !in_use.contains(entry.first) && !entry.second.is_working;
+  });
+  for (auto& [directory, group] : groups_) tend(group);
+}
+
+void DriverCapEnforcer::tend(Group& group) {
+  if (group.is_working) return;
+  const Limits limits = limits_of(group);
+  if (group.waiting.empty() && limits == group.tried && !node_.loop.has_reached(group.next_check))
+    return;
+  if (limits != group.tried) group.failures = 0;
+  group.tried = limits;
+  group.served = std::exchange(group.waiting, {});
+
+  CapStep step{group.cgroup};
+  for (const auto& [gpu, limit] : limits) step.limits.emplace_back(handle_of_(gpu), limit);
+  for (const RunningSlice* running : slices_in(group)) {
+    const Slice& slice = running->slice();
+    if (!counts(*running, group) || !slice.leader || !slice.ends_with_its_command()) continue;
+    step.leaders.push_back(*slice.leader);
+    if (slice.cgroup && !slice.cgroup->proven && !slice.cgroup->origin.empty())
+      step.newcomers.push_back(*slice.leader);
+  }
+  group.is_working = true;
+  node_.loop.in_background(step,
+                           [this, &group](const Failure& failure) { conclude(group, failure); });
+}
+
+void DriverCapEnforcer::conclude(Group& group, const Failure& failure) {
+  group.is_working = false;
+  group.failures = failure ? group.failures + 1 : 0;
+  group.next_check = node_.loop.in(failure ? kCapRetryInterval : kCapCheckInterval);
+  if (group.failures == 1 && group.served.empty())
+    log("{}: {}", group.cgroup.directory, failure->cause());
+  const Confirmations served = std::exchange(group.served, {});
+  Failure unsaved;
+  bool has_finished = false;
+  for (RunningSlice* running : slices_in(group)) {
+    const auto& cgroup = running->slice().cgroup;
+    if (!failure && !cgroup->proven && awaits(served, running->slice())) {
+      unsaved =
+          failure_of([&] { running->amend([](Slice& slice) { slice.cgroup->proven = true; }); });
+    }
+    has_finished = has_finished || running->is_finished();
+    if (!cgroup->proven || running->is_finished()) continue;
+    running->is_capped_by_driver = !failure;
+    running->why_no_driver_cap = failure ? failure->cause() : "";
+  }
+  for (const auto& confirmation : served) answer(*confirmation, failure ? failure : unsaved);
+  tend(group);
+  if (has_finished) node_.wake();
+}
+
+bool DriverCapEnforcer::lets_go(RunningSlice& running) {
+  if (!running.slice().cgroup) return true;
+  Group& group = group_of(*running.slice().cgroup);
+  const bool is_done = !group.is_working && limits_of(group) == group.tried &&
+                       (group.failures == 0 || group.failures >= kMostTriesToClear);
+  if (!is_done) tend(group);
+  return is_done;
+}
+
+}  // namespace gpuslice

@@ -1,0 +1,200 @@
+"""The driver's own cap, on the kernel's cgroups and the simulator's driver."""
+
+import json
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from hardware.cgroups import WITH_CAPS, inside, scratch_cgroup
+from support import BUILD, ROOT, GiB, Out, require, wait_until
+from support.agent import Agent, call, refusal, slices
+
+OOM = 2
+NO_LIBRARY = ("env", "-u", "LD_PRELOAD")
+either_backend = pytest.mark.parametrize("backend", ["dmem", "misc"])
+
+
+class Node:
+    def __init__(self, box, agent, top):
+        self.box, self.agent, self.top = box, agent, top
+
+    def line(self, cgroup, options):
+        """The words before a job's command."""
+        words = f"gpuslice run --name job --mode isolated {options} --".split()
+        return [*inside(self.top / cgroup), *words]
+
+    def start(self, cgroup, options="--memory 4G", *prefix):
+        job = self.box.job(*self.line(cgroup, options), *prefix)
+        assert job.pid
+        return job
+
+    def keep_company(self, cgroup):
+        self.box.popen(*inside(self.top / cgroup), "sleep", "1000")
+        wait_until((self.top / cgroup / "cgroup.procs").read_text, "the neighbour")
+
+    def caps(self):
+        """What the driver really keeps, by cgroup."""
+        names = {path.stat().st_ino: path for path in self.top.glob("**")}
+        return {
+            str(names[cap["cgroup"]].relative_to(self.top)): cap["hard"]
+            for cap in self.box.inspect()["gpus"][0].get("caps", [])
+            if cap["soft"] == cap["hard"]
+        }
+
+    def wait_until_clear(self):
+        wait_until(lambda: not slices(self.box), "the slice to be freed")
+        assert "caps" not in self.box.inspect()["gpus"][0]
+        assert not list(self.top.glob("**/gpuslice-*"))
+
+
+@pytest.fixture
+def node(machine, tmp_path):
+    with scratch_cgroup() as top:
+
+        def make(setting="true", *settings, **knobs):
+            box = machine(*settings, **{"driver_version": WITH_CAPS, **knobs})
+            return Node(box, Agent(box, tmp_path, f"gpuslice: {{driverCap: {setting}}}"), top)
+
+        yield make
+
+
+def cgroup_of(pid):
+    return Path(Path(f"/proc/{pid}/cgroup").read_text().rpartition("0::")[2].strip()).name
+
+
+@either_backend
+def test_a_job_that_drops_the_library_is_held_by_its_own_cgroup(backend, node):
+    on = node(cgroup_backend=backend)
+    job = on.start("own.service", "--memory 4G", *NO_LIBRARY)
+    assert on.caps() == {"own.service": 4 * GiB}
+    job.init()
+    assert (job.try_alloc(3 * GiB), job.try_alloc(GiB)) == (0, OOM)
+    assert slices(on.box)["job"]["enforced_by"] == ["library", "driver"]
+    assert "job: enforced by library, driver" in on.box.run("gpuslice", "doctor").stdout
+    job.exit()
+    on.wait_until_clear()
+
+
+def test_the_library_refuses_first(node):
+    on = node()
+    load = ["gpuslice-load", "--memory=4G"]
+    result = on.box.run(*on.line("own", "--memory 4G"), *load)
+    assert result.returncode == 1 and "(slice job)" in result.stderr
+
+
+def test_a_job_that_shares_its_cgroup_gets_one_beside_it_which_goes_with_it(node):
+    on = node()
+    on.keep_company("session.scope")
+    job = on.start("session.scope")
+    assert on.caps() == {cgroup_of(job.pid): 4 * GiB}
+    assert cgroup_of(job.pid).startswith("gpuslice-")
+    orphan = job.eval("import subprocess; subprocess.Popen(['sleep', '1000'], stdout=-3).pid")
+    job.exit()
+    on.wait_until_clear()
+    assert cgroup_of(orphan) == "session.scope"
+
+
+@pytest.mark.parametrize(
+    ("knobs", "cgroup", "reason"),
+    [
+        ({}, "shared.service", "cannot leave .* which is a service's.*systemd-run --scope"),
+        ({"driver_version": 13020}, "shared", "needs driver 615"),
+        ({"cgroup_backend": "none"}, "shared", "Not Supported"),
+        ({"cgroup_caps_lost": 1}, "shared", "reads back as none"),
+        ({"mig": "8GiB"}, "shared", "none for MIG"),
+    ],
+)
+def test_a_cap_that_cannot_be_applied_refuses_the_grant_or_is_told(knobs, cgroup, reason, node):
+    on = node(**knobs)
+    on.keep_company(cgroup)
+    assert re.search(reason, refusal(on.box.run(*on.line(cgroup, "--memory 4G"), "true")))
+    on.wait_until_clear()
+    assert on.box.run(*on.line(cgroup, ""), "true").returncode == 0  # A whole GPU needs none.
+
+    on.agent.reconfigure("gpuslice: {driverCap: wherePossible}")
+    on.agent.wait_until_ready()
+    job = on.start(cgroup)
+    status = slices(on.box)["job"]
+    assert "driver" not in status["enforced_by"] and cgroup_of(job.pid) == cgroup
+    assert re.search(reason.partition(".*systemd")[0], status["warnings"][0])
+
+
+@either_backend
+def test_the_cap_follows_set_and_a_job_down(backend, node):
+    on = node(cgroup_backend=backend)
+    job = on.start("own").init()
+    on.box.run("gpuslice", "set", "job", "--memory=8G", check=True)
+    assert on.caps() == {"own": 8 * GiB}
+    block = job.alloc(6 * GiB)
+    on.box.run("gpuslice", "set", "job", "--memory=2G", check=True)
+    assert on.caps() == {"own": on.box.held(pid=job.pid)}
+    job.free(block)
+    wait_until(lambda: on.caps() == {"own": 2 * GiB}, "the cap to follow the job down")
+
+
+def test_a_cap_that_somebody_takes_off_is_put_back(node):
+    on = node()
+    on.start("own")
+    other = on.box.job()
+    other.eval(f"path = ctypes.c_char_p({bytes(on.top / 'own')!r})")
+    path = other.eval("ctypes.cast(path, ctypes.c_void_p).value")
+    other.ok("nvmlDeviceSetMemoryLimits_v1", other.nvml_device(), Out("QQQ", path, 0, 2**64 - 1))
+    wait_until(lambda: on.caps() == {"own": 4 * GiB}, "the cap to be back")
+
+
+def test_the_next_agent_clears_the_cap_of_a_job_that_ended_after_a_crash(node):
+    on = node()
+    on.keep_company("session.scope")
+    job = on.start("session.scope")
+    on.agent.end(signal.SIGKILL)
+    job.exit()
+    assert list(on.caps().values()) == [4 * GiB]
+    on.agent.config.write_text("version: v1")  # Even if it has been turned off since.
+    on.agent.start()
+    on.wait_until_clear()
+
+
+def test_a_pods_cap_is_the_sum_of_its_containers(node):
+    on = node()
+    uid = on.top.name.rpartition(".")[2].replace("_", "x") + "-1-2"
+    pod = f"kubepods.slice/kubepods-pod{uid.replace('-', '_')}.slice"
+    (on.top / pod).mkdir(parents=True)
+
+    def acquire(key, gib, pod_uid=uid):
+        lease = {"any_user": True, "pod": pod_uid}
+        demand = {"memory": gib * GiB, "mode": "isolated"}
+        return call(on.box, "acquire", request={"key": key, "demand": demand, "lease": lease})
+
+    assert [acquire("one", 2)["type"], acquire("two", 3)["type"]] == ["granted"] * 2
+    assert on.caps() == {pod: 5 * GiB}
+    assert "no cgroup v2 is named for pod lost" in acquire("three", 1, "lost")["cause"]
+    call(on.box, "release", key="one")
+    wait_until(lambda: on.caps() == {pod: 3 * GiB}, "the cap to fall")
+    call(on.box, "release", key="two")
+    on.wait_until_clear()
+
+
+def test_the_self_test_checks_the_cap(node):
+    def verdict():
+        words = ["gpuslice", "selftest", "--json", "--only=driver-cap"]
+        result = on.box.run(*inside(on.top / "session.scope"), *words)
+        return json.loads(result.stdout)["gpus"][0]["checks"][0]["verdict"]
+
+    on = node()
+    assert verdict() == "pass"
+    on.box.set(cgroup_caps_lost=1)
+    assert verdict() == "fail"
+
+
+def test_the_calls_are_declared_as_nvidias_python_bindings_have_them():
+    bindings = BUILD / "deps/pytorch/pynvml.py"
+    require(bindings.exists(), "needs make frameworks")
+    header = re.sub(r"//.*", "", (ROOT / "src/abi/limits_nvml.h").read_text())
+    types = {"const char*": "c_char_p", "unsigned long long": "c_ulonglong"}
+    structures = re.findall(r"struct (\w+) \{(.*?)\};", header, re.S)
+    assert len(structures) == 2
+    for name, body in structures:
+        theirs = bindings.read_text().partition(f"class c_{name}(")[2].partition("]")[0]
+        ours = [(field, types[kind]) for kind, field in re.findall(r"  (.*) (\w+);", body)]
+        assert ours == re.findall(r'\("(\w+)", (\w+)\)', theirs)
