@@ -55,14 +55,15 @@ std::string judge(std::istream& line, Machines& machines) {
 int main() {
   using namespace gpuslice::kubernetes::dra;
   Machines machines;
+  // Reading std::cin flushes std::cout.
   for (std::string text; std::getline(std::cin, text);) {
     std::istringstream line(text);
     std::string verb;
     line >> verb;
     try {
-      std::cout << (verb == "node" ? add_node(line, machines) : judge(line, machines)) << std::endl;
+      std::cout << (verb == "node" ? add_node(line, machines) : judge(line, machines)) << '\n';
     } catch (const std::exception& error) {
-      std::cout << error.what() << std::endl;
+      std::cout << error.what() << '\n';
     }
   }
 }
