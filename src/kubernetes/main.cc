@@ -1,17 +1,32 @@
 #include <csignal>
 
 #include "base/files.h"
+#include "base/text.h"
 #include "kubernetes/dra/driver.h"
 #include "kubernetes/keeper/keeper.h"
 #include "kubernetes/plugin/plugin.h"
 #include "ui/parser.h"
+
+namespace {
+
+int parse_minor(const std::string& version) {
+  using namespace gpuslice;
+  const auto minor =
+      version.starts_with("1.") ? parse_integer<int>(version.substr(2)) : std::nullopt;
+  if (minor) return *minor;
+  throw Error(Code::kInvalid,
+              fmt::format("'{}' is not a version of Kubernetes", printable(version)),
+              "write it as 1.34");
+}
+
+}  // namespace
 
 int main(int argc, char** argv) {
   using namespace gpuslice;
   std::signal(SIGPIPE, SIG_IGN);
   kubernetes::Node node;
   std::optional<std::string> own_shm;
-  std::string service_account = "/var/run/secrets/kubernetes.io/serviceaccount";
+  kubernetes::dra::Options dra_options;
   const auto path_option = [](cli::Parser& command, const char* name, auto& path,
                               const char* help) {
     command.option(
@@ -41,10 +56,16 @@ int main(int argc, char** argv) {
 
         cli::Parser dra = program.subcommand("dra", "Run the DRA driver, in place of the plugin");
         add_front_end_options(dra);
-        path_option(dra, "--service-account", service_account,
+        path_option(dra, "--service-account", dra_options.service_account,
                     "Holds its token and ca.crt [/var/run/secrets/kubernetes.io/serviceaccount]");
+        dra.option(
+            "--oldest-scheduler", "VERSION",
+            [&](const std::string& version) {
+              dra_options.oldest_scheduler = parse_minor(version);
+            },
+            "While a scheduler may be older than the API server, such as 1.34");
         dra.action([&] {
-          kubernetes::dra::run_driver(node, service_account);
+          kubernetes::dra::run_driver(node, dra_options);
           return 0;
         });
 

@@ -103,6 +103,16 @@ TEST(Claim, OneThatAnEarlierDriverKeptHasTheSameKeyAndTerms) {
   EXPECT_EQ(claim.parameters, (Parameters{.burst = true, .priority = Priority::kHigh}));
 }
 
+TEST(Claim, OneThatHasBeenAllocatedAfreshIsAnother) {
+  Json json = document({{}});
+  const Claim claim = claim_of(json);
+  EXPECT_TRUE(has_allocation_of(json.dump(), claim));
+  json["status"]["allocation"]["devices"]["results"][1]["shareID"] = "another";
+  EXPECT_FALSE(has_allocation_of(json.dump(), claim));
+  EXPECT_FALSE(has_allocation_of(document({{"padding-0"}}).dump(), claim));
+  EXPECT_FALSE(has_allocation_of(document({}).dump(), claim));
+}
+
 TEST(Claim, ItsSizeIsWhatTheSchedulerCharged) {
   const Request request =
       request_of({{.memory = "3815Mi", .compute = "30", .request = "list/small"}});
@@ -261,7 +271,8 @@ TEST(Offers, AClaimsOwnSliceChangesNothingEvenIfItTakesTheGpuFromMps) {
         {.lease = claim.key(), .gpus = {{.uuid = {"GPU-a"}, .memory_limit = before.memory}}});
     if (claim.takes_whole_gpus()) {
       status.gpus[1].mps.reset();
-      status.gpus[1].memory_usable += 600 * kMiB;
+      status.gpus[1].memory_unmanaged = kTotal - kGiB;
+      status.gpus[1].memory_usable = 300 * kMiB;
     }
     const GpuOffer after = make_offers(config(kWithMps), status, {claim}).at(1);
     EXPECT_EQ(
@@ -274,7 +285,7 @@ TEST(Offers, AClaimsOwnSliceChangesNothingEvenIfItTakesTheGpuFromMps) {
 
 TEST(Offers, AGpuThatLacksItsMpsIsWithdrawnOnlyWhereClaimsMayUseMps) {
   Status status = two_gpus();
-  status.gpus[0].mps->state = "starting";
+  status.gpus[0].mps = MpsStatus{.state = "starting"};
   EXPECT_EQ(make_offers(config(kWithMps), status, {}).at(0).problem, "its MPS is not running");
   EXPECT_EQ(make_offers(config(), status, {}).at(0).problem, "");
 }

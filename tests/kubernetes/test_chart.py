@@ -32,6 +32,9 @@ def fields(values, key):
         ({"config": {"name": "y"}}, "set config.default"),
         ({"config": {"default": "b"}}, "needs config.map"),
         ({"config": {"default": "b", "map": {"a": "x"}}}, "config.map has only a"),
+        ({"config": {"data": {"a": "x"}}}, "needs config.create"),
+        ({"config": {"map": {"a": "x"}, "sharing": {"mps": {}}}}, "config.sharing belongs in"),
+        ({"oldestScheduler": "v34"}, "oldestScheduler"),
         ({"hostPaths": {"mpsShm": "/dev/shm"}}, "mpsShm"),
         ({"migStrategy": "mixed"}, "migStrategy"),
         ({"driver": "cdi"}, "driver"),
@@ -54,6 +57,7 @@ def test_the_chart_needs_an_image():
         ({"gpuslice": {"mode": "isolated"}}, ["config.yaml"]),
         ({"name": "", "map": {}, "default": ""}, ["config.yaml"]),
         ({"name": "theirs", "default": "any"}, ["any"]),
+        ({"create": True, "name": "ts", "default": "a", "data": {"a": "x", "b": "y"}}, ["a", "b"]),
         ({"map": {"only": "x"}}, ["only"]),
         ({"map": {"a": "x", "default": "y"}}, ["default", "a"]),
         ({"map": {"a": "x", "b": "y"}, "default": "b"}, ["b", "a"]),
@@ -63,6 +67,12 @@ def test_the_chart_needs_an_image():
 def test_nvidias_values_give_a_daemon_set_for_each_file(config, files):
     commands = r'\[gpusliced, --config, "/etc/gpuslice/(.*)"\]'
     assert re.findall(commands, template({"config": config}).stdout) == files
+
+
+def test_files_of_similar_names_get_daemon_sets_of_different_valid_names():
+    manifests = template({"config": {"map": dict.fromkeys(["a_40", "a-40", "T4_"], "x")}}).stdout
+    names = set(re.findall(r"kind: DaemonSet\nmetadata:\n  name: (.*)", manifests))
+    assert len(names) == 4 and all(re.fullmatch(r"[a-z0-9-]*[a-z0-9]", name) for name in names)
 
 
 def test_both_pods_take_annotations():
@@ -77,7 +87,7 @@ def test_each_term_of_the_users_affinity_gives_way_to_the_operator():
     affinity = {"nodeAffinity": {required: {"nodeSelectorTerms": terms}}, "podAffinity": {}}
     found = fields({"affinity": affinity}, "affinity")
     assert len(found) == 2 and found[0] == found[1] and "podAffinity" in found[0]
-    paused = ["nvidia.com/gpu.deploy.device-plugin", "nvidia.com/gpu.deploy.dra-driver"]
+    paused = ["nvidia.com/gpu.deploy.device-plugin"]
     terms = found[0]["nodeAffinity"][required]["nodeSelectorTerms"]
     keys = [[expression["key"] for expression in term["matchExpressions"]] for term in terms]
     assert keys == [["a", *paused], ["b", *paused]]

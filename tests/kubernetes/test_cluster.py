@@ -172,9 +172,13 @@ def a_label_chooses_the_configuration_and_without_the_operator_a_variable_names_
 
 def the_dra_driver_says_which_gate_it_lacks_and_publishes_nothing(cluster):
     cluster.on_node("mv", f"/run/{OPERATORS_SPEC}", "/var/run/cdi")
-    cluster.install("--set=driver=dra")
+    cluster.on_node(
+        "kubectl", "create", "configmap", "own", "--from-literal=usual=", "--from-literal=whole="
+    )
+    cluster.install("--set=driver=dra,oldestScheduler=1.34,config.name=own,config.default=usual")
     script = "cat /var/log/pods/*/dra/*.log 2>/dev/null; true"
     cluster.wait(lambda: "DRAConsumableCapacity" in cluster.on_node("sh", "-c", script), "why")
+    assert cluster.ready_pod()["metadata"]["labels"]["gpuslice.io/config"] == "whole"
     assert not any(
         s["spec"].get("devices") for s in cluster.items(f"{RESOURCES}/resourceslices").values()
     )

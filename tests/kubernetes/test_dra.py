@@ -109,6 +109,7 @@ def gpus_are_published_with_nvidias_attribute_names(cluster):
         attributes
     )
     assert 0 < gpu["memory_usable"] - memory_of(device) < 100 * MiB
+    assert attributes["mps"] is True
     assert device["capacity"]["compute"]["value"] == "100"
 
 
@@ -286,6 +287,42 @@ def a_limit_of_one_gpu_gets_a_whole_one_and_the_manuals_pod_runs(cluster):
     cluster.wait(lambda: not cluster.slices("node2"), "their slices to be freed")
 
 
+def each_container_with_a_limit_gets_its_own_gpu_even_where_a_plugin_was(cluster):
+    left = {part: {"nvidia.com/gpu": "0"} for part in ("capacity", "allocatable")}
+    cluster.request("/api/v1/nodes/node2/status", "PATCH", {"status": left})
+    manual = (ROOT / "docs/guides/kubernetes.md").read_text()
+    (command,) = re.findall(r"kubectl patch node NODE.*?\n\n", manual, re.DOTALL)
+    cluster.on_node("sh", "-c", command.replace("NODE", "node2"))
+    # When room is freed, 1.34 may take minutes to try again a pod that has only such limits.
+    cluster.delete("old", "train")
+    held = lambda: {name for name, one in cluster.items(CLAIMS).items() if one.get("status")}  # noqa: E731
+    cluster.wait(lambda: held() == {"mps", "paced"}, "their claims to go")
+    sizes = lambda: [memory_of(gpu) // GiB for gpu in published(cluster, "node2")]  # noqa: E731
+    cluster.wait(lambda: sizes() == [15, 15], "both GPUs to be offered whole")
+    whole = {"limits": {"nvidia.com/gpu": 1}}
+    cluster.create("twins", *(container(name=name, resources=whole) for name in "ab"))
+    jobs = [cluster.job(cluster.running("twins", position=position)) for position in (0, 1)]
+    assert sorted(gpu_nodes(job) for job in jobs) == [["nvidia0"], ["nvidia1"]]
+    assert not jobs[0].eval("os.path.exists('/etc/ld.so.preload')")
+
+
+def label_node2(cluster, name, value):
+    cluster.request("/api/v1/nodes/node2", "PATCH", {"metadata": {"labels": {name: value}}})
+
+
+def the_driver_stays_while_the_operator_evicts_pods(cluster):
+    label_node2(cluster, "nvidia.com/gpu.deploy.device-plugin", "paused-for-driver-upgrade")
+    cluster.delete("twins")
+    cluster.wait(lambda: not cluster.slices("node2"), "its slice to be freed")
+
+
+def the_driver_leaves_once_the_operator_has_evicted_them(cluster):
+    label_node2(cluster, "nvidia.com/gpu-driver-upgrade-state", "pod-restart-required")
+    nodes = lambda: {pod["spec"]["nodeName"] for pod in cluster.pods().values()}  # noqa: E731
+    cluster.wait(lambda: nodes() == {"node1"}, "gpuslice's pods to leave node2")
+    assert cluster.leftovers("node2") == []
+
+
 def a_claim_can_choose_a_mig_instance(cluster):
     cluster.on_node(BIN / "gpuslice", "drain", "1", "--wait", node="node2")
     cluster.set_knobs("mig.1=8GiB+4GiB", node="node2")
@@ -293,7 +330,9 @@ def a_claim_can_choose_a_mig_instance(cluster):
     uuid = cluster.ls("node2")["gpus"][1]["uuid"]
     node = "{path: /dev/nvidia0, hostPath: /dev/null}"
     entry = f"    - {{name: {uuid}, containerEdits: {{deviceNodes: [{node}]}}}}"
-    cluster.on_node("sed", "-i", f"/^devices:/a\\{entry}", f"/var/run/cdi/{OPERATORS_SPEC}", node="node2")
+    cluster.on_node(
+        "sed", "-i", f"/^devices:/a\\{entry}", f"/var/run/cdi/{OPERATORS_SPEC}", node="node2"
+    )
     request = ask(memory="2Gi")
     selector = f"device.attributes['{DRIVER}'].?profile.orValue('') == '3g.8gb'"
     request["exactly"]["selectors"] = [{"cel": {"expression": selector}}]
@@ -365,11 +404,11 @@ def pods_get_their_slices_back_after_a_reboot(cluster):
     offers(cluster, "node1", 2)
 
 
-def uninstalling_restores_the_nodes(cluster):
+def uninstalling_restores_the_node(cluster):
     cluster.delete("mps", "paced")
     cluster.wait(lambda: not cluster.slices(), "the slices to be freed")
     cluster.uninstall()
-    assert [cluster.leftovers(node) for node in cluster.nodes] == [[], []]
+    assert cluster.leftovers() == []
 
 
 @pytest.mark.timeout(900)
@@ -389,9 +428,12 @@ def test_two_nodes_from_installing_the_chart_to_uninstalling_it():
         a_gpu_is_withdrawn_while_it_is_drained_or_faulty(cluster)
         the_room_of_a_job_that_is_no_claims_is_withheld(cluster)
         a_limit_of_one_gpu_gets_a_whole_one_and_the_manuals_pod_runs(cluster)
+        each_container_with_a_limit_gets_its_own_gpu_even_where_a_plugin_was(cluster)
+        the_driver_stays_while_the_operator_evicts_pods(cluster)
         a_claim_can_choose_a_mig_instance(cluster)
+        the_driver_leaves_once_the_operator_has_evicted_them(cluster)
         restarts_leave_running_pods_alone(cluster, jobs)
         what_kubelet_has_forgotten_is_released(cluster)
         what_is_lost_while_the_api_server_is_away_is_made_again(cluster, *jobs)
         pods_get_their_slices_back_after_a_reboot(cluster)
-        uninstalling_restores_the_nodes(cluster)
+        uninstalling_restores_the_node(cluster)

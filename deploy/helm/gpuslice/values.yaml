@@ -6,6 +6,9 @@ imagePullSecrets: []
 
 # How pods get GPUs: "plugin", the device plugin, or "dra", the DRA driver (Kubernetes 1.36).
 driver: plugin
+# For the DRA driver. Set it to "1.34" before you upgrade a cluster from that version, until every
+# scheduler has been upgraded: see docs/reference/dra.md#versions.
+oldestScheduler: ""
 # For the DRA driver. A cluster has one such class, so only one release can create it.
 deviceClass:
   create: true

@@ -220,10 +220,19 @@ std::optional<Claim> read_claim(std::string_view json) {
   }
 }
 
+bool has_allocation_of(std::string_view json, const Claim& claim) {
+  try {
+    const std::optional<Claim> now = read_claim(json);
+    return now && now->key() == claim.key();
+  } catch (const Error&) {
+    return false;  // That one could be read, and an allocation never changes.
+  }
+}
+
 Request request_for(const Claim& claim, const Config& config, const std::vector<GpuStatus>& gpus) {
   Request request{.key = claim.key(), .name = claim.id.describe().substr(0, kMaxNameLength)};
   request.command = "ResourceClaim";
-  request.lease = Lease{.any_user = true, .pod = claim.pod_uid};
+  request.lease = Lease{.any_user = true, .enforced = claim.is_enforced(), .pod = claim.pod_uid};
   request.labels = {{"namespace", claim.id.claim_namespace}, {"claim", claim.id.name}};
   if (claim.pod) request.labels["pod"] = *claim.pod;
 

@@ -49,11 +49,16 @@ struct Claim {
   // Of its lease. A claim that is allocated afresh has another.
   std::string key() const;
   bool takes_whole_gpus() const;
+  // If not, its GPUs are booked and its containers are left alone, as under the device plugin.
+  bool is_enforced() const { return !takes_whole_gpus() || parameters.mode == Mode::kOverlap; }
 };
 
 // From the API server's JSON. Nothing if the claim has no devices of this driver. Throws
 // Error(kInvalid) for one that cannot be a slice, naming the cause.
 std::optional<Claim> read_claim(std::string_view json);
+
+// Whether the API server's JSON still has the allocation that `claim` was read from.
+bool has_allocation_of(std::string_view json, const Claim& claim);
 
 // A pod may have any uid, and the MPS server's memory must be known before claims are placed.
 inline bool has_mps_for_claims(const Config& config) {

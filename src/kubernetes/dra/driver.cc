@@ -49,8 +49,11 @@ class Arrivals {
 
 class Driver final : public Preparer {
  public:
-  Driver(const Node& node, const std::string& service_account)
-      : node_(node), agent_(node.state, StartAgent::kNever), api_(service_account) {}
+  Driver(const Node& node, const Options& options)
+      : node_(node),
+        agent_(node.state, StartAgent::kNever),
+        api_(options.service_account),
+        publisher_(api_, options.oldest_scheduler) {}
 
   void round() {
     std::vector<GpuOffer> offers;
@@ -75,6 +78,10 @@ class Driver final : public Preparer {
     if (!json || !claim) {
       throw Error(Code::kNotFound, "the claim has been deleted or deallocated",
                   "create the pod again");
+    }
+    // An earlier allocation that kubelet has forgotten may hold the very room that this one needs.
+    for (const Claim& earlier : prepared_.all()) {
+      if (earlier.id.uid == id.uid && earlier.key() != claim->key()) prepared_.remove(id.uid);
     }
     const Arrivals::Stay stay(arrivals_, *claim);
     // kubelet's next try may be a minute away, and after a reboot the agent is seconds behind.
@@ -111,12 +118,13 @@ class Driver final : public Preparer {
   Entry entry_for(const Slice& slice) const {
     const Config config = config_of(agent_.configuration(Deadline(kAgentTimeout)).settings);
     const bool wants_shm = config.kubernetes.mount_mps_shm;
-    return container_entry({.grants = slice.grants, .mode = slice.mode},
-                           {.files = node_.files(),
-                            .state = node_.state,
-                            .slice = slice.directory,
-                            .mps_pipe_directory = slice.mps_pipe_directory,
-                            .mps_shm = wants_shm ? std::optional(node_.mps_shm) : std::nullopt});
+    const HostPaths host{.files = node_.files(),
+                         .state = node_.state,
+                         .slice = slice.directory,
+                         .mps_pipe_directory = slice.mps_pipe_directory,
+                         .mps_shm = wants_shm ? std::optional(node_.mps_shm) : std::nullopt};
+    return slice.enforced() ? container_entry({.grants = slice.grants, .mode = slice.mode}, host)
+                            : unsliced_container_entry(host);
   }
 
   // A claim is among the arrivals until it is among the prepared, so they are read in that order.
@@ -184,7 +192,7 @@ class Driver final : public Preparer {
       const std::optional<Slice> slice = agent_.lookup(claim.key());
       if (slice && is_mounted(slice->directory)) continue;
       const std::optional<std::string> json = api_.find_claim(claim.id);
-      if (!json || !read_claim(*json)) unprepare(claim.id);
+      if (!json || !has_allocation_of(*json, claim)) unprepare(claim.id);
     }
   }
 
@@ -193,7 +201,7 @@ class Driver final : public Preparer {
   const ApiServer api_;
   Arrivals arrivals_;
   PreparedClaims prepared_{node_};
-  Publisher publisher_{api_};
+  Publisher publisher_;
 
   // These belong to the thread that makes the rounds.
   Reporter reporter_;
@@ -204,10 +212,10 @@ class Driver final : public Preparer {
 
 }  // namespace
 
-void run_driver(const Node& node, const std::string& service_account) {
+void run_driver(const Node& node, const Options& options) {
   const Fd termination = watch_for_termination();
   const Fd lock = take_node(node);
-  Driver driver(node, service_account);
+  Driver driver(node, options);
   make_rounds(termination, [&] { driver.round(); });
 }
 

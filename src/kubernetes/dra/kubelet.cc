@@ -65,7 +65,6 @@ class ClaimService final : public api::DRAPlugin::Service {
     return grpc::Status::OK;
   }
 
-  // A container that names one of the claim's requests gets all of it, since it is one slice.
   grpc::Status NodePrepareResources(grpc::ServerContext*, const api::Claims* claims,
                                     api::Prepared* answers) override {
     const Deadline deadline(kTimeToWaitForRoom);
@@ -77,7 +76,7 @@ class ClaimService final : public api::DRAPlugin::Service {
         device.set_pool_name(share.pool);
         device.set_device_name(share.device);
         device.set_share_id(share.id);
-        for (const std::string& name : cdi_names_of(claim)) device.add_cdi_device_ids(name);
+        for (const std::string& name : cdi_names_of(claim, share)) device.add_cdi_device_ids(name);
       }
     });
   }

@@ -63,14 +63,18 @@ std::vector<GpuOffer> make_offers(const Config& config, const Status& status,
 
   std::vector<GpuOffer> offers;
   for (const GpuStatus& gpu : status.gpus) {
-    // A whole GPU loses its MPS server. The memory that this frees must not look like room.
-    const Share* whole = whole_share_of(gpu.uuid, claims);
-    const bool needs_mps = has_mps_for_claims(config) && whole == nullptr;
+    const bool has_mps = has_mps_for_claims(config);
     GpuOffer& offer =
-        offers.emplace_back(offer_of(gpu, needs_mps ? Mode::kOverlap : Mode::kIsolated, others));
-    if (whole == nullptr) continue;
-    if (offer.whole_memory == offer.memory) offer.whole_memory = whole->memory;
-    offer.memory = whole->memory;
+        offers.emplace_back(offer_of(gpu, has_mps ? Mode::kOverlap : Mode::kIsolated, others));
+    offer.has_mps = has_mps;
+    // A whole GPU loses its MPS server, and its job's memory is listed as outside gpuslice. Neither
+    // is a change in what the scheduler has to count.
+    if (const Share* whole = whole_share_of(gpu.uuid, claims)) {
+      offer.problem = why_withdrawn(gpu, Mode::kIsolated);
+      offer.memory = offer.whole_memory = whole->memory;
+      offer.percent = std::max(offer.percent, 1);
+      offer.shares = std::max(offer.shares, 1);
+    }
   }
   return offers;
 }

@@ -17,8 +17,9 @@ struct GpuOffer {
   // What a request that names no memory consumes. It is more than `memory`, and so never fits,
   // while the agent would not give the GPU whole.
   Bytes whole_memory = 0;
-  int percent = 0;  // of its compute
-  int shares = 0;   // how many
+  int percent = 0;       // of its compute
+  int shares = 0;        // how many
+  bool has_mps = false;  // A claim may ask for mode overlap.
 };
 
 // `claims` are those that have a slice or are getting one. Other slices' room is withheld.

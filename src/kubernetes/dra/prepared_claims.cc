@@ -32,9 +32,13 @@ std::vector<Mount> make_exclusive_mounts(const std::string& tree, const std::str
 
 }  // namespace
 
-std::vector<std::string> cdi_names_of(const Claim& claim) {
+// A slice is enforced as one, so a container with any share of it needs all of its GPUs. Whole GPUs
+// go only where they were asked for: the limits of all of a pod's containers become one claim.
+std::vector<std::string> cdi_names_of(const Claim& claim, const Share& share) {
   std::set<std::string> names{fmt::format("{}={}", kClaimKind, claim.id.uid)};
-  for (const Share& share : claim.shares) names.insert(cdi_name_of(share.gpu));
+  for (const Share& other : claim.shares) {
+    if (claim.is_enforced() || other.gpu == share.gpu) names.insert(cdi_name_of(other.gpu));
+  }
   return {names.begin(), names.end()};
 }
 

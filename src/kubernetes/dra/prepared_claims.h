@@ -12,8 +12,8 @@
 
 namespace gpuslice::kubernetes::dra {
 
-// The CDI devices that give a container the claim's slice, its GPUs and the driver.
-std::vector<std::string> cdi_names_of(const Claim& claim);
+// The CDI devices for a container that has that share: the claim's slice, GPUs and the driver.
+std::vector<std::string> cdi_names_of(const Claim& claim, const Share& share);
 
 class PreparedClaims {
  public:

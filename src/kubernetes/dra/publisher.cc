@@ -16,6 +16,7 @@ void Publisher::publish(const std::vector<GpuOffer>& offers) {
   const int registrations = registrations_;
   if (registrations == 0) return;
   if (std::exchange(registrations_seen_, registrations) != registrations) {
+    pool_.reset();  // The Node may be a new object of the same name.
     pause_ = 0ms;
     next_attempt_ = Deadline(0ms);
   }
@@ -37,9 +38,12 @@ void Publisher::publish(const std::vector<GpuOffer>& offers) {
 }
 
 void Publisher::apply(const std::vector<GpuOffer>& offers) {
-  // The version is asked for only once. In an upgrade the API server goes before the scheduler,
-  // which may need the layout for the old version for a while yet.
-  if (!pool_) pool_ = api_.identify_pool();
+  if (!pool_) {
+    // In an upgrade the API server goes before the schedulers, so a newer version does not count.
+    Pool pool = api_.identify_pool();
+    pool.kubernetes_minor = oldest_scheduler_ = std::min(oldest_scheduler_, pool.kubernetes_minor);
+    pool_ = std::move(pool);
+  }
   std::string slice = resource_slice(*pool_, offers);
   if (!can_share_ && std::ranges::count(offers, "", &GpuOffer::problem) != 0) {
     api_.require_consumable_capacity(*pool_, slice);

@@ -9,7 +9,8 @@ namespace gpuslice::kubernetes::dra {
 
 class Publisher {
  public:
-  explicit Publisher(const ApiServer& api) : api_(api) {}
+  Publisher(const ApiServer& api, int oldest_scheduler)
+      : api_(api), oldest_scheduler_(oldest_scheduler) {}
 
   // For any thread. Nothing is published before it, since no claim could be prepared.
   void note_registration() { ++registrations_; }
@@ -21,6 +22,7 @@ class Publisher {
   void apply(const std::vector<GpuOffer>& offers);
 
   const ApiServer& api_;
+  int oldest_scheduler_;  // the minor version that the layout has to suit
   std::atomic<int> registrations_ = 0;
   int registrations_seen_ = 0;
 

@@ -81,9 +81,11 @@ Json device_for(const GpuOffer& offer) {
       {"slices",
        {{"value", std::to_string(offer.shares)},
         {"requestPolicy", {{"default", "1"}, {"validValues", Json::array({"1"})}}}}}};
+  Json attributes = attributes_of(offer.gpu);
+  attributes["mps"]["bool"] = offer.has_mps;
   return {{"name", lower_case(offer.gpu.uuid.text)},
           {"allowMultipleAllocations", true},
-          {"attributes", attributes_of(offer.gpu)},
+          {"attributes", attributes},
           {"capacity", capacity}};
 }
 

@@ -25,14 +25,21 @@ terminationGracePeriodSeconds: 40
 {{/*
 Takes the root context, and requirements on a node's labels to add to the user's affinity.
 
-The GPU Operator pauses these two labels to get its own plugins off a node whose driver it is about
-to unload. The agent and MPS hold the driver open too, so they leave with them.
+The agent and MPS hold the driver open, so they leave a node whose driver the GPU Operator is about
+to unload. The plugin goes when NVIDIA's would. That is before pods are evicted, and a pod with a
+claim cannot end without its DRA driver, so that waits for a label that comes after the eviction.
 */}}
 {{- define "gpuslice.affinity" -}}
+{{- $leave := dict "gpu.deploy.device-plugin" (list "paused-for-mig-change") }}
+{{- if eq (toString (index . 0).Values.driver) "dra" }}
+{{- $_ := set $leave "gpu-driver-upgrade-state" (list "pod-restart-required") }}
+{{- $_ := set $leave "gpu.deploy.dra-driver" (list "paused-for-driver-upgrade" "paused-for-mig-change") }}
+{{- else }}
+{{- $_ := set $leave "gpu.deploy.device-plugin" (list "paused-for-driver-upgrade" "paused-for-mig-change") }}
+{{- end }}
 {{- $required := index . 1 }}
-{{- range list "device-plugin" "dra-driver" }}
-{{- $paused := list "paused-for-driver-upgrade" "paused-for-mig-change" }}
-{{- $required = append $required (dict "key" (print "nvidia.com/gpu.deploy." .) "operator" "NotIn" "values" $paused) }}
+{{- range $label, $values := $leave }}
+{{- $required = append $required (dict "key" (print "nvidia.com/" $label) "operator" "NotIn" "values" $values) }}
 {{- end }}
 {{- $affinity := (index . 0).Values.affinity | default dict | deepCopy }}
 {{- $nodes := $affinity.nodeAffinity | default dict }}
@@ -46,19 +53,29 @@ affinity: {{ set $affinity "nodeAffinity" $nodes | toJson }}
 
 {{/*
 What the values say of the agent's configuration, as JSON: the ConfigMap's `name`, the `files` to
-put in it unless it is the user's, and the key of the `default` file, which may be empty.
+put in it unless it is the user's, the `keys` that a node's label may choose from, and the key of
+the `default` file, which may be empty.
 */}}
 {{- define "gpuslice.config" -}}
 {{- $config := .Values.config }}
-{{- $result := dict "name" (print .Release.Name "-config") "files" dict "default" .Values.configMap.key }}
-{{- $nvidias := kindIs "map" $config | ternary $config dict }}
+{{- $result := dict "name" (print .Release.Name "-config") "files" dict "keys" list "default" .Values.configMap.key }}
+{{- $nvidias := kindIs "map" $config | ternary $config dict | deepCopy }}
+{{- if and $nvidias.create $nvidias.data }}{{/* The GPU Operator's devicePlugin.config. */}}
+  {{- $nvidias = dict "map" $nvidias.data "default" $nvidias.default }}
+{{- end }}
+{{- $others := omit $nvidias "name" "map" "default" "fallbackStrategies" "create" "data" }}
 {{- if and .Values.configMap.name $config }}
   {{- fail "set either config or configMap.name, not both" }}
 {{- else if .Values.configMap.name }}
   {{- $_ := set $result "name" .Values.configMap.name }}
 {{- else if and $nvidias.name $nvidias.map }}
   {{- fail "set either config.name or config.map, not both" }}
+{{- else if and $nvidias.data (not $nvidias.name) }}
+  {{- fail "config.data needs config.create=true" }}
+{{- else if and $others (or $nvidias.name $nvidias.map) }}
+  {{- fail (printf "config.%s belongs in one of the files" (keys $others | sortAlpha | first)) }}
 {{- else if $nvidias.name }}
+  {{- $_ := set $result "keys" (keys ((lookup "v1" "ConfigMap" .Release.Namespace $nvidias.name).data | default dict)) }}
   {{- $_ := set $result "name" $nvidias.name }}
   {{- $_ := set $result "default" (required "set config.default to the key of the file in that ConfigMap" $nvidias.default) }}
 {{- else if $nvidias.map }}
@@ -75,11 +92,12 @@ put in it unless it is the user's, and the key of the `default` file, which may 
     {{- fail (printf "config.default is %q, but config.map has only %s" $default (keys $files | sortAlpha | join ", ")) }}
   {{- end }}
   {{- $_ := set $result "files" $files }}
+  {{- $_ := set $result "keys" (keys $files) }}
   {{- $_ := set $result "default" $default }}
 {{- else if $nvidias.default }}
   {{- fail "config.default needs config.map or config.name" }}
 {{- else }}
-  {{- if $nvidias }}{{ $config = omit $nvidias "name" "map" "default" "fallbackStrategies" }}{{ end }}
+  {{- if $nvidias }}{{ $config = $others }}{{ end }}
   {{- $usual := eq (toString .Values.driver) "dra" | ternary "gpuslice: {mode: isolated, mps: {multiUser: true, keepUp: true}}" "version: v1" }}
   {{- $_ := set $result.files .Values.configMap.key ($config | default $usual) }}
 {{- end }}

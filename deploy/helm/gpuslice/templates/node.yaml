@@ -4,7 +4,7 @@ file, and other nodes have the default.
 */}}
 {{- $label := "nvidia.com/device-plugin.config" }}
 {{- $configs := include "gpuslice.config" . | fromJson }}
-{{- $named := without (keys $configs.files) $configs.default | sortAlpha }}
+{{- $named := without $configs.keys $configs.default | sortAlpha }}
 {{- $dra := eq (toString .Values.driver) "dra" }}
 {{- $sockets := $dra | ternary (list "plugins_registry") (list "device-plugins" "pod-resources") }}
 {{- range $key := prepend $named $configs.default | compact }}
@@ -14,7 +14,7 @@ file, and other nodes have the default.
 {{- $labels := include "gpuslice.labels" (list . "node") | fromYaml }}
 {{- $nodes := list }}
 {{- if ne $key $configs.default }}
-{{- $name = printf "%s-config-%s" $name (regexReplaceAll "[^a-z0-9]+" (lower $key) "-") }}
+{{- $name = printf "%s-%s-%s" $name (regexReplaceAll "[^a-z0-9]+" (lower $key) "-") (sha256sum $key | trunc 6) }}
 {{- $_ := set $labels "gpuslice.io/config" $key }}
 {{- $nodes = list (dict "key" $label "operator" "In" "values" (list $key)) }}
 {{- else if $named }}
@@ -73,6 +73,9 @@ spec:
             - --host-root=/host
             - --kubelet-directory=/kubelet
             - --mps-shm={{ .Values.hostPaths.mpsShm }}
+            {{- if and $dra .Values.oldestScheduler }}
+            - --oldest-scheduler={{ .Values.oldestScheduler }}
+            {{- end }}
           env: {{- include "gpuslice.stateVariable" . | nindent 12 }}
           securityContext: {{ toJson .Values.pluginSecurityContext }}
           resources: {{ toJson .Values.resources.plugin }}
