@@ -215,3 +215,32 @@ def test_a_mistake_is_named(box, words, status, message):
     result = box.run("gpuslice", *words.split(), env={"JUPYTER_DATA_DIR": box.directory})
     assert (result.returncode, result.stdout) == (status, "")
     assert message in result.stderr
+
+
+LIVES = """
+unset GPUSLICE_STATE_DIR
+boot() { mount -t tmpfs -o mode=755 none /run; gpusliced & gpuslice ready --wait=60s >/dev/null; }
+jobs_counted() { gpuslice usage --csv | cut -d, -f2 | tail -1; }
+mount -t tmpfs -o size=1m none /var/lib
+boot
+gpuslice run --memory 1G true
+gpuslice drain 1 --reason fan >/dev/null
+kill $! && wait
+boot
+jobs_counted
+gpuslice ls | grep -o 'drained: fan'
+cat /dev/zero >/var/lib/filler 2>/dev/null || gpuslice run --memory 1G true
+jobs_counted
+rm /var/lib/filler
+jobs_counted
+kill $! && wait
+"""
+
+
+def test_accounts_and_drains_outlast_a_reboot_and_a_full_disk_stops_no_grant(machine):
+    require_root()
+    result = machine(gpus="2x16GiB").run(
+        "unshare", "--mount", "--net", "bash", "-ec", LIVES, check=True
+    )
+    assert result.stdout == "1\ndrained: fan\n1\n2\n"
+    assert re.search("gpuslice: .* not counted yet: .*disk is full", result.stderr)

@@ -366,6 +366,25 @@ gpuslice:
   }
 }
 
+TEST(Config, LaterSettingsCountOnlyWhereTheyAreNotTheDefault) {
+  const Settings settings = meaning(R"(gpuslice:
+  excludeGpus: [1]
+  showArguments: yes
+  historyRetention: 90d
+  limits: {groups: {lab.a: {compute: 150 %, runTime: 2h}, 100: {compute: 50}}}
+)");
+  const Config config = config_of(settings);
+  EXPECT_EQ(settings_of(config), settings);
+  EXPECT_TRUE(config.show_arguments && config.excluded_gpus.contains("1"));
+  EXPECT_EQ(config.history_retention, std::chrono::days(90));
+  EXPECT_EQ(config.groups.at("lab.a").compute, 15'000);
+  EXPECT_EQ(config.groups.at("lab.a").run_time, 2h);
+  EXPECT_FALSE(meaning("gpuslice: {showArguments: no}").contains("gpuslice.showArguments"));
+  for (const std::string limit : {"compute: 0.5", "compute: 0", "runTime: 0"}) {
+    EXPECT_NE(error_of([&] { parse("gpuslice: {limits: {everyUser: {" + limit + "}}}"); }), "");
+  }
+}
+
 TEST(Config, TheSettingsOfAnotherReleaseAreReadAsFarAsTheyCanBe) {
   EXPECT_EQ(settings_of(config_of({{"gpuslice.fromTheFuture", "1"}})), settings_of({}));
   for (const char* key :

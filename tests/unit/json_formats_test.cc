@@ -32,6 +32,9 @@ TEST(Formats, Version1IsReadWhole) {
   expect_read_whole<HistoryRecord>("history-1.jsonl");
   expect_read_whole<QueueRecord>("queue-1.jsonl");
   expect_read_whole<SliceRecord>("stopping-slice-record-1.json");
+  expect_read_whole<SliceRecord>("metered-slice-record-1.json");
+  expect_read_whole<VacancyRecord>("vacancies-1.jsonl");
+  expect_read_whole<DrainRecord>("drained-1.jsonl");
   expect_read_whole<Call>("container-call-1.jsonl");
   expect_read_whole<SliceRecord>("container-slice-record-1.json");
   expect_read_whole<SliceRecord>("capped-slice-record-1.json");

@@ -47,6 +47,27 @@ TEST(UserLimits, MayBeReachedButNotPassed) {
   EXPECT_EQ(refusal_of({}, {1000 * kGiB, 1000}), "");
 }
 
+TEST(UserLimits, OfTwoGroupsAreTheHigherOfEach) {
+  const UserLimits both = more_generous({.memory = kGiB, .slices = 9, .run_time = 1h},
+                                        {.memory = 2 * kGiB, .slices = 1});
+  EXPECT_EQ(std::tuple(both.memory, both.slices), std::tuple(2 * kGiB, 9));
+  EXPECT_FALSE(both.run_time);
+}
+
+TEST(Commands, ShowOtherUsersOnlyTheirProgram) {
+  for (const auto& [command, shown] :
+       {std::pair{"vllm", "vllm"},
+        {"/opt/bin/vllm serve --api-key secret", "/opt/bin/vllm ..."},
+        {"KEY=secret N=1 python a.py", "python ..."},
+        {"KEY='a secret' python", "..."},
+        {"KEY=$(echo secret) python", "..."},
+        {R"(KEY=a\ secret python)", "..."},
+        {"cat<<<secret", "cat ..."},
+        {"'a title with a secret'", "..."}}) {
+    EXPECT_EQ(without_arguments(command), shown);
+  }
+}
+
 TEST(UserLimits, OfNoSlicesShutAUserOutButLetARunningSliceBeResized) {
   EXPECT_EQ(refusal_of({.slices = 0}, {kGiB, 1}), "user ada may not take slices here");
   EXPECT_EQ(refusal_of({.slices = 0}, {kGiB, 0}), "");

@@ -38,6 +38,21 @@ TEST(Sizes, ThatAreShownAsFreeCanBeAskedFor) {
   }
 }
 
+TEST(Sizes, ThatAreShownAsNeededAreEnough) {
+  std::mt19937_64 random(1);
+  for (int i = 0; i < 5000; ++i) {
+    const auto size = static_cast<Bytes>(random() >> (20 + random() % 43)) + 1;
+    EXPECT_GE(parse_size(format_need(size)), size);
+    EXPECT_LE(parse_size(format_need(size)), size + size / 100);
+    EXPECT_EQ(parse_size(spell_need(size)), parse_size(format_need(size)));
+  }
+}
+
+TEST(Sizes, AreShownAsTheyWereTyped) {
+  EXPECT_EQ(format_size(parse_size("2.3G")), "2.3 GiB");
+  EXPECT_EQ(format_need(parse_size("2.3G")), "2.3 GiB");
+}
+
 TEST(Fractions, AreExactInEverySpelling) {
   for (const char* text : {"1/4", "2 / 8", "0.25", ".25", "25%", "25.0 %"}) {
     EXPECT_EQ(parse_fraction(text), (Fraction{1, 4})) << text;

@@ -74,6 +74,7 @@ void Accounts::read_meter(RunningSlice& running, double sampled_seconds) {
   const Slice& slice = running.slice();
   protocol::Meter& meter = running.meter();
   const auto now = std::chrono::floor<Milliseconds>(node_.loop.now().time_since_epoch());
+  // The first release kept no meter, so the whole life of a slice that it granted is yet to count.
   const double passed = std::max(0.0, meter.read_at ? Seconds(now - *meter.read_at).count()
                                                     : timestamp_now() - started_at(slice));
   meter.read_at = now;

@@ -66,6 +66,8 @@ RunningSlice& RunningSlices::add(Slice slice) {
   slice.directory = fmt::format("{}/{}", place_for(slice, context_.state), slice.id);
   context_.enforcer.complete(slice);
   RunningSlice& running = enter({boot_id(), std::move(slice)}, RunningSlice::Origin::kNew);
+  running.meter().read_at =
+      std::chrono::floor<Milliseconds>(context_.loop.now().time_since_epoch());
   try {
     running.restore();
   } catch (...) {

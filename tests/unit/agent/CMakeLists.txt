@@ -19,8 +19,10 @@ endforeach()
 
 add_unit_test(agent_test
   SOURCES calls_test.cc cgroups_test.cc files_test.cc gpu_health_test.cc memory_test.cc mps_test.cc
-          restart_test.cc shortage_test.cc suspend_test.cc threads_test.cc
+          restart_test.cc service_test.cc shortage_test.cc suspend_test.cc threads_test.cc
   LIBRARIES agent_rig gpuslice_agent gpuslice_asio_loop)
+target_compile_definitions(agent_test PRIVATE
+  FORMATS_DIRECTORY="${CMAKE_CURRENT_SOURCE_DIR}/../formats")
 if(GPUSLICE_SANITIZE STREQUAL thread) # The rest have one thread.
   set_tests_properties(agent_test PROPERTIES ENVIRONMENT GTEST_FILTER=RealLoop.*)
 endif()

@@ -51,6 +51,72 @@ bool Model::can_write_files() const {
 
 void Model::note_removal() { files_owed_since_ = machine.loop.now(); }
 
+bool Model::drain_or_undrain(const FakeGpu& gpu) {
+  const GpuUuid& uuid = gpu.device().uuid;
+  Draining& last = drains_[uuid];
+  if (last.call && !last.call->answer()) return false;
+  const auto reason = last.since ? std::nullopt : std::optional<std::string>("for the test");
+  log("* GPU {} is to be {}", gpu.device().index, reason ? "drained" : "put back");
+  last = {machine.call(protocol::SetDrained{uuid.text, reason})};
+  return true;
+}
+
+void Model::check_drained_gpus() {
+  for (auto& [gpu, drain] : drains_) {
+    const bool is_drained = drain.call->answer_if<protocol::Done>() != nullptr &&
+                            std::get<protocol::SetDrained>(drain.call->call()).reason;
+    if (!is_drained) continue;
+    if (!drain.since) drain.since = std::chrono::system_clock::now().time_since_epoch() / 1us;
+    for (const Job& job : machine.jobs) {
+      if (job.slice().id <= drain.since) continue;
+      require(std::ranges::count(job.slice().grants, gpu, &Grant::gpu) == 0,
+              job.name() + " was given a drained GPU");
+    }
+  }
+}
+
+void Model::undrain_all() {
+  for (const auto& [gpu, drain] : std::exchange(drains_, {})) {
+    machine.answer_to(drain.call);
+    machine.answer_to(machine.call(protocol::SetDrained{gpu.text}));
+  }
+}
+
+void Model::note_kept(const Job& ended) {
+  if (!ended.slice().keep || ended.was_told_to_stop() || !can_write_files() || files_owed_since_)
+    return;
+  kept_.push_back({ended.slice(), ended.request().demand, machine.loop.in(*ended.slice().keep)});
+}
+
+bool Model::restart_one() {
+  if (kept_.empty()) return false;
+  const Kept kept = kept_.front();
+  kept_.pop_front();
+  log("* {} is started again", kept.slice.name);
+  machine.submit(kept.demand,
+                 {.name = kept.slice.name, .uid = kept.slice.uid, .keep = kept.slice.keep});
+  return true;
+}
+
+// Every job could take all that it is allowed, and still leave what is kept.
+void Model::check_kept_room() {
+  std::erase_if(kept_, [&](const Kept& kept) { return machine.loop.has_reached(kept.until); });
+  if (kept_.empty()) return;
+  std::map<GpuUuid, Bytes> promised;
+  for (const Kept& kept : kept_) {
+    for (const Grant& grant : kept.slice.grants) promised[grant.gpu] += grant.memory;
+  }
+  for (const Job& job : machine.jobs) {
+    for (std::size_t i = 0; job.has_room() && i < job.slice().grants.size(); ++i) {
+      const Grant& grant = job.slice().grants[i];
+      promised[grant.gpu] += job.cuda() ? job.cuda()->limit(i) : grant.memory;
+    }
+  }
+  for (const auto& [gpu, memory] : promised) {
+    require(memory <= FakeGpu::kCapacity, "room that was kept has been given away on " + gpu.text);
+  }
+}
+
 bool Model::could_lose_files(Ending ending) const {
   return files_owed_since_ && (ending == Ending::kCrash || !can_write_files());
 }
@@ -78,6 +144,8 @@ void Model::step() {
   while (!undoings_.empty() && machine.loop.has_reached(undoings_.begin()->first)) {
     undoings_.extract(undoings_.begin()).mapped()();
   }
+  check_drained_gpus();
+  check_kept_room();
   forget_jobs_that_are_over();
 }
 
@@ -109,6 +177,7 @@ void Model::run_dry() {
   for (const auto& [when, undo] : std::exchange(undoings_, {})) undo();
   system_calls().heal();
   if (!machine.has_agent()) require(machine.start_agent(), "the agent does not start");
+  undrain_all();
   // A suspended job must first get back. Nothing can reach one whose ledger has been removed.
   const auto is_asleep = [](const Job& job) {
     return job.is_running() && job.cuda() && !job.cuda()->is_running() &&

@@ -62,16 +62,40 @@ class Model {
   void note_removal();
   bool could_lose_files(Ending ending) const;
 
+  // Drains the GPU, or puts it back in service. False while the last such call awaits its answer.
+  bool drain_or_undrain(const FakeGpu& gpu);
+  // For a job that has just ended, whose room must now be kept.
+  void note_kept(const Job& ended);
+  // The successor of one of those asks for the same. False if there is none.
+  bool restart_one();
+  // Trouble with files could lose a vacancy, which is only ever stored as far as can be.
+  void forget_kept() { kept_.clear(); }
+
   Dice dice;
   Machine machine;
 
  private:
+  struct Draining {
+    FakeCallerPtr call;
+    std::optional<SliceId> since;  // No later slice may be there.
+  };
+  struct Kept {
+    Slice slice;
+    Demand demand;
+    Moment until;
+  };
+
+  void check_drained_gpus();
+  void check_kept_room();
+  void undrain_all();
   const Step& choose_step();
   bool can_write_files() const;
   void close_books_on(const Job& job);
   void forget_jobs_that_are_over();
 
   Tally& tally_;
+  std::map<GpuUuid, Draining> drains_;
+  std::list<Kept> kept_;
   std::multimap<Moment, Callback> undoings_;
   std::optional<Moment> files_owed_since_;
 };

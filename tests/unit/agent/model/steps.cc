@@ -43,6 +43,7 @@ bool request(Model& model) {
   if (!dice.one_in(3)) options.wait = dice.one_in(3) ? dice.up_to(5s) : kForever;
   Demand demand = any_demand(model);
   if (!options.is_lease) opt_in(demand, dice);
+  if (!options.is_lease && !demand.suspendable && dice.one_in(12)) options.keep = dice.up_to(2s);
   const Job& job = model.machine.submit(demand, options);
   log("* {} asks for {}", job.name(), describe(job.request().demand));
   return true;
@@ -57,8 +58,12 @@ bool give_up(Model& model) {
 }
 
 // The books learn a job's new limit from its ledger, so only one that has that open is resized.
+// They take kept room to be as it was granted.
 bool resize(Model& model) {
-  const Job* job = model.any_job([](const Job& one) { return one.is_running() && one.cuda(); });
+  const Job* job = model.any_job([](const Job& one) {
+    return one.is_running() && one.cuda() && !one.cuda()->has_lost_its_ledger() &&
+           !one.slice().keep;
+  });
   if (job == nullptr) return false;
   const Bytes memory = kGiB * model.dice.between(1, 10);
   log("* {} asks to have {}", job->name(), format_size(memory));
@@ -95,6 +100,10 @@ bool resume(Model& model) {
     model.undo_within(1s, [&model, caller] { caller->hang_up(model.machine.loop); });
   return true;
 }
+
+bool drain_gpu(Model& model) { return model.drain_or_undrain(model.any_gpu()); }
+
+bool restart_job(Model& model) { return model.restart_one(); }
 
 bool ask(Model& model) {
   model.machine.call(
@@ -161,6 +170,7 @@ bool die(Model& model) {
   if (job == nullptr) return false;
   const Milliseconds drain = model.dice.up_to(model.dice.one_in(8) ? kLongestDrain : 30ms);
   log("* {} ends, and drains for {} ms", job->name(), drain.count());
+  if (job->is_running()) model.note_kept(*job);
   job->end(drain);
   return true;
 }
@@ -193,7 +203,10 @@ bool crash_in_a_call(Model& model) {
 bool start_agent(Model& model) {
   if (model.machine.has_agent()) return false;
   log("* an agent starts");
-  if (model.dice.one_in(3)) system_calls().fail_one_after(model.dice.between(0, 100));
+  if (model.dice.one_in(3)) {
+    system_calls().fail_one_after(model.dice.between(0, 100));
+    model.forget_kept();
+  }
   model.machine.start_agent();
   return true;
 }
@@ -209,6 +222,7 @@ bool remove_files(Model& model) {
   log("* {} is removed", path);
   remove_tree(path);
   model.note_removal();
+  model.forget_kept();
   return true;
 }
 
@@ -216,6 +230,7 @@ bool remove_files(Model& model) {
 
 bool fail_a_call(Model& model) {
   log("* a call is about to fail");
+  model.forget_kept();
   system_calls().fail_one_after(model.dice.between(0, 40));
   return true;
 }
@@ -225,6 +240,7 @@ bool run_short(Model& model) {
       model.dice.one_of<Resource>({Resource::kDescriptors, Resource::kDisk, Resource::kMemory});
   log("* the machine runs out of {}", name_of(resource));
   system_calls().run_out_of(resource);
+  model.forget_kept();
   model.undo_within(3s, [] { system_calls().heal(); });
   return true;
 }
@@ -319,6 +335,8 @@ constexpr Step kSteps[] = {
     {"suspend", 30, suspend},
     {"resume", 40, resume},
     {"ask", 40, ask},
+    {"drain or undrain", 2, drain_gpu},
+    {"restart a job", 30, restart_job},
     {"run dry", 5, run_dry},
     {"reconfigure", 3, reconfigure},
 

@@ -16,7 +16,8 @@ Job::Job(Machine& machine, Demand demand, JobOptions options)
                .name = options.name,
                .demand = std::move(demand),
                .wait = options.wait,
-               .needs = std::move(options.needs)},
+               .needs = std::move(options.needs),
+               .keep = options.keep},
       uid_(options.uid),
       give_up_at_(machine.loop.in(options.wait.value_or(0ms))) {
   if (options.is_lease) {

@@ -17,6 +17,7 @@ struct JobOptions {
   uid_t uid = geteuid();
   bool is_lease = false;
   std::vector<std::string> needs;
+  std::optional<Milliseconds> keep;
 };
 
 class Job {
@@ -58,6 +59,7 @@ class Job {
   void end(Milliseconds drain = 0ms);  // or, if it is still asking, gives up
   void end_command_only();
   FakeCallerPtr stop();  // as `gpuslice stop` does
+  void expect_to_be_stopped() { was_told_to_stop_ = true; }
   FakeCallerPtr suspend();
   FakeCallerPtr resume(std::optional<Milliseconds> wait = std::nullopt);
 
