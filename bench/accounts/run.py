@@ -19,16 +19,18 @@ TARGET = 1.0
 
 
 def rows(uuids: list[str]) -> Iterator[tuple[object, ...]]:
-    """Of 50 users, each with 40 names, ending evenly over the last month."""
+    """Of 50 users, each with 40 sweeps, ending evenly over the last month."""
     dice = random.Random(1)
     first = time.time() - MONTH + 3600
     for number in range(JOBS):
         ended, length = first + number * (MONTH - 3600) / JOBS, dice.uniform(1, 600)
+        sweep = f"experiment{dice.randrange(40)}"
         user, gpu = dice.randrange(50), dice.randrange(len(uuids))
         yield (
-            *(ended, int((ended - length) * 1e6), f"experiment-{dice.randrange(40)}", 0),
+            *(ended, int((ended - length) * 1e6), f"{sweep}-4711.{number}", 0),
             *(ended - length, f"user{user}", gpu, uuids[gpu], length / 4, length / 8, length / 5),
             *(4 * GiB, 2 * GiB, 0, int(dice.random() < 0.1), "ended", 1000 + user, "python ..."),
+            sweep,
         )
 
 
@@ -40,7 +42,7 @@ def main() -> int:
         with contextlib.closing(sqlite3.connect(box.state_dir / "history.db")) as database:
             with database:
                 database.executemany(
-                    f"INSERT INTO jobs VALUES ({','.join('?' * 18)})", rows(box.uuids())
+                    f"INSERT INTO jobs VALUES ({','.join('?' * 19)})", rows(box.uuids())
                 )
             began = time.perf_counter()
             sums = "count(*), sum(gpu_seconds), sum(used_gpu_seconds)"

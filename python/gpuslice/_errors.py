@@ -88,6 +88,9 @@ def out_of_memory(cause: Exception, limit: int, needed: int | None) -> OutOfMemo
     except Exception:
         error = OutOfMemoryError()
     vars(error).update(vars(cause))
+    if isinstance(cause, OSError):
+        for slot in ("errno", "strerror", "filename"):
+            setattr(error, slot, getattr(cause, slot))
     error.args, error.__cause__ = cause.args, cause.__cause__
     error.memory_limit, error.memory_needed = limit, needed
     advice = f"needs at least {-(-needed >> 20)}M" if needed else "needs more"

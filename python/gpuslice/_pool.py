@@ -72,6 +72,8 @@ class _NotNeeded(Exception):
 class _Worker(Popen):
     _in_a_sweep = True
     compute: float | None = None  # its slice's, once explain() has found it short of memory
+    _is_fresh = True
+    _earlier_refusals = 0
 
     def __init__(self, is_needed: Callable[[], bool], options: dict[str, Any]) -> None:
         self._is_needed = is_needed
@@ -102,6 +104,14 @@ class _Worker(Popen):
         self._reaper.join()
         self._connection.close()
 
+    def begin_call(self) -> None:
+        """What earlier calls were refused, and recovered from, is not to be blamed on this one."""
+        if not self._is_fresh:
+            with contextlib.suppress(Error):
+                if own := _status.newest_named(self.name):
+                    self._earlier_refusals = sum(gpu.refusals for gpu in own.gpus)
+        self._is_fresh = False
+
     def explain(self, failure: BaseException) -> BaseException:
         """`failure`, or an OutOfMemoryError if the slice had refused an allocation before it."""
         was_stopped = self.returncode in (-signal.SIGTERM, -signal.SIGKILL, -signal.SIGINT)
@@ -109,7 +119,7 @@ class _Worker(Popen):
             return failure
         with contextlib.suppress(Error):
             own = _status.newest_named(self.name)
-            if own and any(gpu.refusals for gpu in own.gpus):
+            if own and sum(gpu.refusals for gpu in own.gpus) > self._earlier_refusals:
                 self.compute = own.gpus[0].compute_limit
                 needs = [
                     max(gpu.memory_needed, gpu.memory_peak) for gpu in own.gpus if gpu.memory_needed
@@ -306,6 +316,7 @@ class Pool(concurrent.futures.Executor):
     def _make(self, call: _Call, worker: _Worker) -> BaseException | None:
         """Gives the call's future its result, or else returns why not."""
         try:
+            worker.begin_call()
             request = dumps(call.work, self._main)
             try:
                 worker.channel.send(request)
@@ -372,7 +383,10 @@ class Pool(concurrent.futures.Executor):
             return []
         most = self._most_memory
         with contextlib.suppress(Error):
-            most = min(most, max(gpu.memory_usable for gpu in _status.gpus()))
+            sizes_by_service = (
+                (gpu.healthy and gpu.drained is None, gpu.memory_usable) for gpu in _status.gpus()
+            )
+            most = min(most, max(sizes_by_service)[1])
         least = max(failure.memory_needed or 0, failure.memory_limit + (1 << 20))
         if least > most:
             return []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import math
 import os
 from typing import Any, TypeVar
 
@@ -73,6 +74,8 @@ class Slice:
     uid: int | None = None
     exit_status: int | None = None  # as a shell reports it
     seconds_left: float | None = None  # of its user's run time or, once it is kept, of that
+    family: str | None = None  # its name without a number that was made up for it
+    stopped: bool | None = None  # True if the agent has stopped it
     priority: str | None = None
     suspendable: bool | None = None
     suspend_idle_seconds: float | None = None
@@ -101,9 +104,8 @@ class Slice:
         """What a notebook shows."""
         printer.text(f"{self.name} ({self.state}, {self.mode})")
         for gpu in self.gpus:
-            used, limit, peak = (
-                size / 2**30 for size in (gpu.memory_used, gpu.memory_limit, gpu.memory_peak)
-            )
+            used, limit = gpu.memory_used / 2**30, gpu.memory_limit / 2**30
+            peak = math.ceil(100 * gpu.memory_peak / 2**30) / 100  # enough, if it is typed back
             name = gpu.index if gpu.instance is None else f"{gpu.index}:{gpu.instance}"
             printer.text(f"\n  GPU {name}: {used:.2f} of {limit:.2f} GiB, {peak:.2f} at peak")
             if gpu.compute_limit:

@@ -7,6 +7,7 @@
 #include <future>
 
 #include "base/files.h"
+#include "base/text.h"
 #include "client/client.h"
 
 namespace gpuslice::cli {
@@ -44,9 +45,19 @@ int reap_after_agent_has_seen(pid_t job, const StateDirectory& state) {
   return shell_status(status);
 }
 
+// One may be a lock, or a pipe whose reader waits for its end. Our own all close on exec.
+void close_inherited_files() {
+  for (const std::string& name : list_directory("/proc/self/fd")) {
+    const int file = parse_integer<int>(name).value_or(-1);
+    if (file > STDERR_FILENO && fcntl(file, F_GETFD) == 0) close(file);
+  }
+}
+
 [[noreturn]] void keep_log(pid_t job, const Fd& output, JobLog& log,
                            const StateDirectory& state) noexcept {
-  std::signal(SIGXFSZ, SIG_IGN);
+  // It ends with the job, which would die of SIGPIPE without it.
+  for (const int number : {SIGXFSZ, SIGTERM, SIGHUP, SIGINT}) std::signal(number, SIG_IGN);
+  failure_of(close_inherited_files);
   std::ignore = chdir("/");
   auto status = std::async(reap_after_agent_has_seen, job, state);
   std::array<char, 65536> chunk;
@@ -85,6 +96,7 @@ Fd detach(Fd& callers_own, const std::function<int(Fd report, const JobLog& log)
   if (job == 0) {
     setsid();  // so that what it sends to its group spares the log
     set_streams(null, output.writer);
+    setenv("PYTHONUNBUFFERED", "1", 0);  // Into a pipe, Python holds its prints back.
     _exit(become_job(std::move(report.writer), log));
   }
   if (job < 0) {

@@ -23,8 +23,17 @@ constexpr const char* kOlderPart = "output.old";
 // The user's own, even where the agent is root's.
 std::string job_logs_directory() {
   StateDirectory state = StateDirectory::for_client();
-  if (!state.allows_agent_on_demand()) state = StateDirectory::personal();
-  state.claim();
+  const bool has_own_agent = state.allows_agent_on_demand();
+  if (!has_own_agent) state = StateDirectory::personal();
+  try {
+    state.claim();
+  } catch (const Error&) {
+    // Anybody can take that name in /tmp.
+    if (has_own_agent || state.lasting_directory() == state.path()) throw;
+    const std::string logs = state.lasting_directory() + "/logs";
+    make_directory(logs, 0700);
+    return logs;
+  }
   make_directory(state.job_logs(), 0700);
   return state.job_logs();
 }

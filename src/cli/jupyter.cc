@@ -141,10 +141,12 @@ void add_setup_jupyter(Parser& setup) {
 }
 
 void become_refused_kernel(std::vector<std::string> command, const Error& refusal) {
-  // A kernel cannot take the advice that is meant for the command line.
-  const std::string advice = refusal.code() == Code::kNoCapacity
-                                 ? "Restart the kernel when there is room"
-                                 : "Restart the kernel to try again";
+  // A kernel cannot queue. Other advice is for whoever installed it.
+  const std::string& next_step = refusal.next_step();
+  const std::string advice =
+      next_step.find("--wait") != std::string::npos ? "Restart the kernel when there is room"
+      : next_step.empty()                           ? "Restart the kernel to try again"
+                          : fmt::format("Before you restart the kernel, {}", next_step);
   const std::string message = printable(
       fmt::format("gpuslice: this kernel has no slice: {}. {}.", refusal.cause(), advice));
   remark(message);

@@ -109,6 +109,32 @@ std::vector<std::string> typed_options(const Run& run) {
   return options;
 }
 
+// A server that has crashed keeps its name for as long as its workers linger. --wait waits for
+// that.
+Slice acquire_when_name_is_free(Run& run) {
+  Request request = run.request;
+  const Deadline deadline(request.wait.value_or(0ms));
+  for (bool was_ending = true, has_said = false;;) {
+    try {
+      return Client().acquire(request,
+                              [&](const Delay& delay) { run.tell_why_it_waits(delay.reason); });
+    } catch (const Error& error) {
+      if (error.code() != Code::kExists || !was_ending || deadline.passed()) throw;
+    }
+    // If it is not listed, it may have gone just now, so there is one more attempt.
+    was_ending = std::ranges::any_of(
+        Client().status({.name = request.name}).slices, [](const SliceStatus& slice) {
+          return slice.uid == geteuid() &&
+                 (slice.state == SliceState::kEnding || slice.state == SliceState::kStopping);
+        });
+    if (!was_ending) continue;
+    if (!std::exchange(has_said, true))
+      run.tell_why_it_waits(fmt::format("the last job named '{}' is still ending", request.name));
+    poll(nullptr, 0, 200);
+    request.wait = std::min(*request.wait, std::max(1ms, deadline.left()));
+  }
+}
+
 int run_in_slice(Run& run) {
   if (run.command.empty()) {
     throw Error(Code::kInvalid, "there is no command to run", "put it after '--'");
@@ -124,8 +150,7 @@ int run_in_slice(Run& run) {
   run.request.demand.visible_gpus = visible_gpus();
   launch.amend(run.request);
   if (run.report && run.request.wait) end_with_reader(run.report);
-  const Slice slice = Client().acquire(
-      run.request, [&](const Delay& delay) { run.tell_why_it_waits(delay.reason); });
+  const Slice slice = acquire_when_name_is_free(run);
 
   for (const auto& [name, value] : launch.entry_to(slice, Environment::current()).variables) {
     if ((value ? setenv(name.c_str(), value->c_str(), 1) : unsetenv(name.c_str())) != 0) {

@@ -75,7 +75,8 @@ std::string usage_table(const UsageReport& report, const std::string& by) {
          sum.busy_seconds ? hours(*sum.busy_seconds) : "-", format_need(sum.memory_peak)});
   }
   return format_table(std::move(rows)) +
-         "\nIn GPU-hours: of memory as granted, of it at each job's peak, and of kernels.\n";
+         "\nGRANTED, USED (at each job's peak) and BUSY are GPU-hours.\n"
+         "BUSY is known only for jobs in mode isolated.\n";
 }
 
 std::string usage_csv(const UsageReport& report, const std::string& by) {

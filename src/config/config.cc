@@ -60,6 +60,15 @@ void read(const Field& field, std::chrono::milliseconds& value) {
   if (value > std::chrono::days(365)) field.reject("a year or less", "write a shorter time");
 }
 
+// What is older is deleted, and "90" or "6m" would be read as seconds or minutes.
+void read(const Field& field, std::chrono::days& value) {
+  const std::chrono::milliseconds length = field.parsed(parse_duration);
+  if (length < std::chrono::days(1) || length > std::chrono::days(36'500)) {
+    field.reject("from a day to a hundred years", "write it in days, as 90d");
+  }
+  value = std::chrono::ceil<std::chrono::days>(length);
+}
+
 void show(std::chrono::milliseconds value, const std::string& key, Settings& settings) {
   const std::int64_t count = value.count();
   settings[key] = count % 1000 == 0 ? fmt::format("{}s", count / 1000) : fmt::format("{}ms", count);

@@ -67,7 +67,7 @@ struct Config {
       groups;                           // by name or gid; for each member who is not in `users`
   std::set<std::string> excluded_gpus;  // indices, UUIDs, or "all"
   bool show_arguments = false;          // of each job's command, to every user
-  std::chrono::milliseconds history_retention = std::chrono::days(365);
+  std::chrono::days history_retention{365};
   std::optional<Bytes>
       host_reserve;  // what an integrated GPU leaves to the host; nothing is an eighth
   DriverCap driver_cap = DriverCap::kOff;

@@ -4,7 +4,7 @@
 
 #include <span>
 
-#include "policy/gpu_state.h"
+#include "policy/offer.h"
 
 namespace gpuslice {
 
@@ -30,12 +30,16 @@ inline std::vector<GpuState> vacated_by(const Slice& ended, std::span<const GpuS
   return vacated;
 }
 
-// Such a successor takes nothing from a queued request, so no reservation stands in its way. Shares
-// are compared by their compute, since the memory that they come to drifts.
-inline bool asks_no_more_than(const Slice& ended, const Demand& demand) {
-  const Grant& had = ended.grants.front();
-  if (!demand.memory) return demand.share.value_or(Fraction{}).of(kWholeGpu) <= had.compute;
-  return *demand.memory <= had.memory && demand.compute.value_or(0) <= had.compute;
+// Such a successor takes nothing from a queued request, so no reservation stands in its way.
+inline bool asks_no_more_than(const Slice& ended, const Demand& demand,
+                              std::span<const GpuState> gpu_states, const Policy& policy) {
+  return std::ranges::all_of(ended.grants, [&](const Grant& had) {
+    const auto gpu_state = std::ranges::find(gpu_states, had.gpu, &GpuState::gpu);
+    if (gpu_state == gpu_states.end()) return true;
+    const Grant wanted = size_on(demand, ended.mode, *gpu_state, policy);
+    const Bytes drift = demand.memory ? 0 : gpu_state->usable / 100;
+    return wanted.memory <= had.memory + drift && wanted.compute <= had.compute;
+  });
 }
 
 }  // namespace gpuslice

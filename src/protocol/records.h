@@ -42,6 +42,7 @@ struct SliceRecord {
   std::string boot;  // PIDs mean nothing in another
   Slice slice;
   bool stopping = false;  // A stop has begun, which the next agent must finish.
+  bool was_stopped = false;
   std::optional<Suspension> suspension;
   std::int64_t suspensions = 0;  // that have got as far as kSuspended
   double suspended_seconds = 0;  // in that state, not counting the present time

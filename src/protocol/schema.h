@@ -82,8 +82,8 @@ GPUSLICE_SCHEMA(CappedCgroup, directory, origin, proven)
 GPUSLICE_SCHEMA(Slice, id, key, name, command, uid, gid, leader, lease, released, labels, grants,
                 whole, mode, mode_reason, processes, burst, directory, mps_pipe_directory,
                 launch_percentage, fingerprint, incident, earlier_compute, earlier_processes,
-                priority, suspendable, suspend_idle, is_a_containers, keep, run_time, shares_memory,
-                cgroup)
+                priority, suspendable, suspend_idle, is_a_containers, keep, run_time, family,
+                shares_memory, cgroup)
 
 GPUSLICE_SCHEMA(MigInstance, parent, gpu_instance, compute_instance, profile, device_nodes,
                 mps_clients)
@@ -99,7 +99,7 @@ GPUSLICE_SCHEMA(GrantStatus, uuid, index, memory_limit, memory_used, memory_peak
 GPUSLICE_SCHEMA(SliceStatus, name, user, state, mode, mode_reason, burst, processes, pids, command,
                 started, ended, lease, fingerprint, labels, warnings, gpus, priority, suspendable,
                 suspend_idle_seconds, idle_seconds, waiting_for, memory_on_host, suspensions,
-                suspended_seconds, id, uid, exit_status, seconds_left, enforced_by)
+                suspended_seconds, id, uid, exit_status, seconds_left, family, stopped, enforced_by)
 GPUSLICE_SCHEMA(QueuedStatus, name, user, wants, reason, since, priority)
 GPUSLICE_SCHEMA(UsageRow, user, name, gpu, uuid, jobs, failed, out_of_memory, gpu_seconds,
                 used_gpu_seconds, busy_seconds, memory_peak)
@@ -135,7 +135,7 @@ GPUSLICE_SCHEMA(Meter, read_at, seconds, gpus, exit_status)
 GPUSLICE_SCHEMA(VacancyRecord, boot, slice, until)
 GPUSLICE_SCHEMA(DrainRecord, gpu, reason)
 GPUSLICE_SCHEMA(SliceRecord, boot, slice, stopping, suspension, suspensions, suspended_seconds,
-                stop_terms, meter)
+                stop_terms, meter, was_stopped)
 GPUSLICE_SCHEMA(DaemonRecord::Gpu, uuid, compute_mode_found, server_nvml_pid)
 GPUSLICE_SCHEMA(DaemonRecord, boot, gpus, uid, gid, multi_user, exclusive, proven, server)
 GPUSLICE_SCHEMA(KeptRoom, gpu, holder, since)

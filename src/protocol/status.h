@@ -130,6 +130,8 @@ struct SliceStatus {
   std::optional<uid_t> uid;
   std::optional<int> exit_status;      // as a shell reports it
   std::optional<double> seconds_left;  // of its user's run time or, once it is kept, of that
+  std::optional<std::string> family;   // as in Slice
+  std::optional<bool> stopped;         // true if the agent has stopped it, whatever its exit status
 
   bool has_failed() const { return exit_status.value_or(0) != 0; }
   bool ran_out_of_memory() const {

@@ -62,6 +62,7 @@ struct Slice {
   std::optional<Milliseconds> suspend_idle;  // only if it is suspendable
   std::optional<Milliseconds> keep;          // as the request had it
   std::optional<Milliseconds> run_time;      // its user's limit, at which it is stopped
+  std::optional<std::string> family;         // its name without a number that was made up for it
 
   std::string directory;
   std::string mps_pipe_directory;  // overlap only

@@ -5,7 +5,9 @@ import io
 import json
 import os
 import re
+import signal
 import subprocess
+import sys
 
 import pytest
 from support import Machine, MiB, require_root, wait_until
@@ -55,6 +57,24 @@ def test_what_keeps_a_detached_job_from_starting_comes_to_the_terminal(box):
     wait_until(lambda: ls(box)["queued"] == 0, "the job to leave the queue with its starter")
     box.run("gpuslice", "stop", "taken", check=True)
     wait_until(lambda: not list((box.state_dir / "logs").glob("new-*")), "unused logs to go")
+
+
+def test_a_log_has_pythons_prints_at_once_and_its_keeper_outlasts_sigterm(box):
+    program = "import os, time; print(os.getppid()); time.sleep(600)"
+    detach = ["gpuslice", "run", "--detach", "--name=py", "--memory=1G", "--"]
+    box.run("env", "-u", "PYTHONUNBUFFERED", *detach, sys.executable, "-c", program, check=True)
+    wait_until(lambda: box.run("gpuslice", "logs", "py").stdout)
+    os.kill(int(box.run("gpuslice", "logs", "py").stdout), signal.SIGTERM)
+    box.run("gpuslice", "stop", "py", check=True)
+    assert "ended with status 143" in box.run("gpuslice", "logs", "--follow", "py").stdout
+
+
+def test_a_restart_can_wait_for_the_workers_of_a_crashed_server(box):
+    server = ["gpuslice", "run", "--name=crashed", "--keep=1s", "--memory=2G"]
+    worker = "gpuslice-load --memory 1G --kernels 2 --pause 1s >/dev/null 2>&1 &"
+    has_begun = "until gpuslice ls --json | grep -q 'memory_used.: *[1-9]'; do sleep 0.05; done"
+    box.run(*server, "--", "sh", "-c", f"{worker} {has_begun}", check=True)
+    box.run(*server, "--wait", "--", "true", check=True)
 
 
 def test_a_log_keeps_the_end_of_its_output_within_its_size(box):

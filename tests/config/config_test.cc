@@ -380,6 +380,10 @@ TEST(Config, LaterSettingsCountOnlyWhereTheyAreNotTheDefault) {
   EXPECT_EQ(config.groups.at("lab.a").compute, 15'000);
   EXPECT_EQ(config.groups.at("lab.a").run_time, 2h);
   EXPECT_FALSE(meaning("gpuslice: {showArguments: no}").contains("gpuslice.showArguments"));
+  EXPECT_EQ(parse("gpuslice: {historyRetention: 730d}").history_retention.count(), 730);
+  for (const std::string slip : {"90", "6m", "0"}) {
+    EXPECT_NE(error_of([&] { parse("gpuslice: {historyRetention: " + slip + "}"); }), "");
+  }
   for (const std::string limit : {"compute: 0.5", "compute: 0", "runTime: 0"}) {
     EXPECT_NE(error_of([&] { parse("gpuslice: {limits: {everyUser: {" + limit + "}}}"); }), "");
   }

@@ -130,6 +130,16 @@ def test_running_out_of_memory_says_what_would_have_been_enough(py):
     assert py.eval("import pickle; str(pickle.loads(pickle.dumps(error))) == str(error)")
 
 
+def test_an_earlier_calls_refusal_is_not_blamed_for_a_failure(py):
+    py.eval("pool = gpuslice.Pool(memory='2G', max_workers=1, max_tasks_per_child=2)")
+    recover = "import contextlib, trials\nwith contextlib.suppress(Exception): trials.allocate(3)"
+    py.eval(f"futures = pool.submit(exec, {recover!r}, {{}}), pool.submit(int, 'x')")
+    assert py.eval("futures[0].result(), type(futures[1].exception()) is ValueError") == (
+        None,
+        True,
+    )
+
+
 def test_retry_oom_gives_a_call_more_up_to_its_bound(py):
     py.eval("""
 with gpuslice.Pool(share='1/8', retry_oom='6G', name='t') as pool:

@@ -560,6 +560,32 @@ def test_resume_runs_only_what_has_not_succeeded_though_lines_have_moved(shared,
     assert sorted(path.read_text().strip() for path in Path().glob("*/*.log*")) == ran()
 
 
+def test_a_line_that_is_cut_short_has_not_succeeded_though_it_exits_with_0(machine, tmp_path):
+    box = machine()
+    Agent(box, tmp_path, "gpuslice: {limits: {everyUser: {runTime: 1s}}}")
+    lines = [
+        "trap 'exit 0' TERM; echo a >>ran; test -e quick || { touch quick; sleep 600 & wait; }"
+    ]
+    assert report(batch(box, lines, f"{QUARTER} --json"))[1]["status"] == "stopped"
+    batch(box, lines, f"{QUARTER} --resume", check=True)
+    assert ran() == ["a", "a"]
+
+
+def test_resume_passes_over_a_later_sweep_of_the_same_name(shared):
+    first = ["echo a >>ran", "echo b >>ran; test -e mended"]
+    batch(shared, first, QUARTER)
+    batch(shared, ["touch mended"], QUARTER, check=True)
+    result = batch(shared, first, f"{QUARTER} --resume", check=True)
+    assert "resuming from jobs-logs, where 1 succeeded" in result.stderr
+    assert ran() == ["a", "b", "b"]
+
+
+def test_a_retry_does_not_wait_for_a_drained_gpu(machine):
+    box = machine(gpus="1x12GiB,1x80GiB")
+    box.run("gpuslice", "drain", "1", check=True)
+    batch(box, [load("9G")], "--memory 8G --retry-oom", check=True)
+
+
 def test_resume_runs_again_a_line_that_was_interrupted_though_it_exited_with_0(machine, gate):
     box = machine()
     lines = [f"trap 'exit 0' TERM; echo a >>ran; {HELD}"]

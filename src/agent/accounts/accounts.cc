@@ -64,6 +64,7 @@ void Accounts::read_meters(bool has_utilization) {
                        2 * kUtilizationWindow);
   }
   for (RunningSlice& running : node_.slices) read_meter(running, Seconds(sampled).count());
+  read_kept_rooms();
   if (node_.loop.since(noted_running_at_) < kRunningJobsInterval) return;
   noted_running_at_ = node_.loop.now();
   note_running();
@@ -108,6 +109,28 @@ void Accounts::read_meter(RunningSlice& running, double sampled_seconds) {
   }
 }
 
+// Room that is kept is denied to others, so it counts as granted. Its row has the job's id negated.
+void Accounts::read_kept_rooms() {
+  std::map<SliceId, SliceStatus> before = std::exchange(kept_rooms_, {});
+  for (const Vacancy& vacancy : node_.slices.vacancies()) {
+    const double seconds =
+        Seconds(std::min(node_.loop.now(), vacancy.until) - vacancy.since()).count();
+    SliceStatus room = report_vacancy(vacancy, node_.gpus, names_, node_.loop);
+    room.id = -vacancy.slice.id;
+    room.ended = timestamp_now();
+    room.started = *room.ended - seconds;
+    const auto last = before.extract(vacancy.slice.id);
+    for (std::size_t i = 0; i < room.gpus.size(); ++i) {
+      GrantStatus& gpu = room.gpus[i];
+      const double level = seconds * part_of(gpu.uuid, gpu.memory_limit);
+      gpu.gpu_seconds = last ? last.mapped().gpus[i].gpu_seconds : level;
+      raise_to(level, gpu.gpu_seconds, totals_[vacancy.slice.uid].gpu_seconds);
+    }
+    kept_rooms_.emplace(vacancy.slice.id, std::move(room));
+  }
+  for (auto& [id, room] : before) note(std::move(room));
+}
+
 // The first release kept no meters, so its jobs are taken to have had their last size all along.
 void Accounts::import_history() {
   for (SliceStatus job : std::exchange(unimported_, nullptr)->slices()) {
@@ -142,6 +165,7 @@ std::vector<UsageRow> Accounts::since_start() const {
 }
 
 void Accounts::note_running() {
+  for (const auto& [id, room] : kept_rooms_) note(room);
   for (const RunningSlice& running : node_.slices) {
     SliceStatus job = report_slice(running, node_.gpus, names_);
     job.ended = timestamp_now();

@@ -42,6 +42,7 @@ class Accounts {
 
   double part_of(const GpuUuid& gpu, Bytes memory) const;
   void read_meter(RunningSlice& running, double sampled_seconds);
+  void read_kept_rooms();
   void import_history();
   void note_running();
   void note(SliceStatus job);
@@ -55,6 +56,7 @@ class Accounts {
   const History* unimported_;
 
   std::map<uid_t, UsageRow> totals_;
+  std::map<SliceId, SliceStatus> kept_rooms_;  // as last read
   Moment sampled_at_ = node_.loop.now();
   Moment noted_running_at_ = node_.loop.now();
 

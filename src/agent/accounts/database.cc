@@ -37,6 +37,7 @@ constexpr const char* kSchema = R"(
     state TEXT NOT NULL,
     uid INTEGER,
     program TEXT NOT NULL,
+    family TEXT NOT NULL,
     PRIMARY KEY (ended, id, name, position),
     UNIQUE (id, name, position)
   ) WITHOUT ROWID;
@@ -120,11 +121,13 @@ class Statement {
   std::unique_ptr<sqlite3_stmt, int (*)(sqlite3_stmt*)> handle_{nullptr, sqlite3_finalize};
 };
 
-// False for a new file.
+// False for a new file. One that was restored from a dump has the table, but no version.
 bool has_schema(const Database& database) {
   Statement version(database, "PRAGMA user_version");
   version.step();
-  if (version.integer(0) <= kSchemaVersion) return version.integer(0) != 0;
+  if (version.integer(0) <= kSchemaVersion) {
+    return Statement(database, "SELECT 1 FROM sqlite_master WHERE name = 'jobs'").step();
+  }
   throw Error(Code::kInvalid, "the history was written by a later release of gpuslice",
               "upgrade, or move history.db away");
 }
@@ -182,12 +185,13 @@ std::vector<UsageRow> add_up(const Database& database, const protocol::AskUsage&
     kBusy,
     kPeak,
     kRefusals,
-    kExitStatus
+    kExitStatus,
+    kId
   };
   Statement job(
       database,
-      "SELECT ended, name, position, started, user, gpu, uuid, gpu_seconds, used_gpu_seconds, "
-      "busy_seconds, memory_peak, refusals, exit_status FROM jobs WHERE ended >= ?");
+      "SELECT ended, family, position, started, user, gpu, uuid, gpu_seconds, used_gpu_seconds, "
+      "busy_seconds, memory_peak, refusals, exit_status, id FROM jobs WHERE ended >= ?");
   const bool by_gpu = question.by == "gpu";
   const bool by_name = question.by == "name";
   std::vector<UsageRow> rows;
@@ -216,7 +220,8 @@ std::vector<UsageRow> add_up(const Database& database, const protocol::AskUsage&
     const bool is_refused = has_failed && job.integer(kRefusals) > 0;
     was_refused = was_refused && !is_first;
     add_to(row,
-           {.jobs = is_first,
+           {.jobs = is_first && job.integer(kId) >= 0,  // Kept room is no job.
+
             .failed = is_first && has_failed,
             .out_of_memory = is_refused && !was_refused,
             .gpu_seconds = part * job.real(kGranted),
@@ -240,7 +245,7 @@ void store(const std::string& path, std::span<const SliceStatus> jobs, Timestamp
   with_database(path, [&](const Database& database) {
     database.execute("BEGIN IMMEDIATE");
     if (!has_schema(database)) database.execute(kSchema);
-    Statement insert(database, "REPLACE INTO jobs VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)");
+    Statement insert(database, "REPLACE INTO jobs VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)");
     for (const SliceStatus& job : jobs) {
       for (std::size_t position = 0; position < job.gpus.size(); ++position) {
         const GrantStatus& gpu = job.gpus[position];
@@ -248,7 +253,8 @@ void store(const std::string& path, std::span<const SliceStatus> jobs, Timestamp
             .with(job.ended, job.id, job.name, position, job.started, job.user, gpu.index.gpu,
                   gpu.uuid.text, gpu.gpu_seconds, gpu.used_gpu_seconds, gpu.busy_seconds,
                   gpu.memory_limit, gpu.memory_peak, gpu.refusals, job.exit_status,
-                  name_of(job.state), job.uid, without_arguments(job.command))
+                  name_of(job.state), job.uid, without_arguments(job.command),
+                  job.family.value_or(job.name))
             .step();
       }
     }

@@ -9,10 +9,9 @@
 namespace gpuslice {
 namespace {
 
-std::string default_name(const std::string& command, pid_t pid) {
+std::string name_after(const std::string& command) {
   const std::vector<std::string> parts = words(command, " '");
-  return fmt::format(
-      "{}-{}", parts.empty() ? "job" : printable(base_name(parts.front()).substr(0, 24)), pid);
+  return parts.empty() ? "job" : printable(base_name(parts.front()).substr(0, 24));
 }
 
 // A slice's owner can stop its leader. A rootless container's first process may have one of its
@@ -194,6 +193,19 @@ void Admission::refuse_all(const Error& error) {
   for (const Ticket ticket : newcomers_) keep_waiting(ticket, error.cause());
 }
 
+// "python" for python-4711, "trials" for a batch's trials-4711.3, and "slurm" for slurm-12.
+std::optional<std::string> Admission::family_of(const Request& request) {
+  const std::string& name = request.name;
+  const std::string program = name_after(request.command);
+  const bool is_numbered = request.demand.in_a_sweep || (request.lease && name == request.key);
+  const std::size_t end = name.starts_with(program + "-") ? program.size()
+                          : is_numbered                   ? name.rfind('-')
+                                                          : std::string::npos;
+  if (end == std::string::npos || name.find_first_not_of("0123456789.-", end) != std::string::npos)
+    return std::nullopt;
+  return name.substr(0, end);
+}
+
 // Done in a pass, when jobs that have just ended have given up their names. False if it is settled.
 bool Admission::enrol(Ticket ticket) {
   Pending& pending = pending_.at(ticket);
@@ -210,7 +222,7 @@ bool Admission::enrol(Ticket ticket) {
   // An engine's names are its own affair, so one that is taken here must not fail a container.
   if (request.name.empty() || (request.container && request.container->leader)) {
     if (request.name.empty()) {
-      request.name = default_name(request.command, pending.caller->peer().pid);
+      request.name = fmt::format("{}-{}", name_after(request.command), pending.caller->peer().pid);
     }
     const std::string stem = request.name;
     for (int i = 2; is_taken(request.name, std::nullopt); ++i)
@@ -220,7 +232,14 @@ bool Admission::enrol(Ticket ticket) {
   request.command = printable(request.command);
   // A lease may be asked for twice at once. The second finds the first's slice when its turn comes.
   if (!request.is_a_schedulers() && is_taken(request.name, pending.owner.uid)) {
-    const bool is_own = slices_.named(request.name, pending.owner.uid) != nullptr;
+    const RunningSlice* own = slices_.named(request.name, pending.owner.uid);
+    const bool is_own = own != nullptr;
+    if (is_own && own->state() == SliceState::kEnding) {
+      throw Error(
+          Code::kExists,
+          fmt::format("the name '{}' is in use by what its last job left running", request.name),
+          "add --wait, or end that with 'gpuslice stop'");
+    }
     throw Error(Code::kExists, fmt::format("the name '{}' is in use", request.name),
                 is_own ? "choose another --name, or end that job with 'gpuslice stop'"
                        : "choose another --name");

@@ -82,6 +82,7 @@ class Admission {
   bool join_blocked(Ticket ticket);
   // For that user or, with none, for anybody.
   bool is_taken(const std::string& name, std::optional<uid_t> uid) const;
+  static std::optional<std::string> family_of(const Request& request);
   const Vacancy* vacancy_for(const Pending& pending) const;
   Queue::Verdict try_with_its_vacancy(Ticket ticket, std::vector<GpuState>& gpu_states);
   bool enrol(Ticket ticket);

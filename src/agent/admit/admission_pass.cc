@@ -129,10 +129,6 @@ Policy Admission::policy_for(Ticket ticket) const {
   policy.scheduled = pending.request.is_a_schedulers();
   policy.capped = pending.request.enforced();
   policy.admitted_to = pending.admitted_to;
-  if (const Vacancy* vacancy = policy.admitted_to.empty() ? vacancy_for(pending) : nullptr;
-      vacancy != nullptr && asks_no_more_than(vacancy->slice, pending.request.demand)) {
-    policy.admitted_to = sorted_gpus(vacancy->slice.grants);
-  }
   policy.tired_of_draining = pending.awaits == Awaits::kDrain &&
                              loop_.since(pending.preparing_since) > kTimeToPreferBestFit;
   if (pending.returning) describe_return(*pending.returning, policy);
@@ -156,7 +152,12 @@ Placement Admission::plan_for(Ticket ticket, std::span<const GpuState> gpu_state
       !state_of(pending.admitted_to.front(), gpu_states).mps_problem.empty()) {
     for (const GpuUuid& gpu : pending.admitted_to) demand.gpus.push_back(gpu.text);
   }
-  Placement placement = place(demand, gpu_states, policy_for(ticket));
+  Policy policy = policy_for(ticket);
+  if (const Vacancy* vacancy = policy.admitted_to.empty() ? vacancy_for(pending) : nullptr;
+      vacancy != nullptr && asks_no_more_than(vacancy->slice, demand, gpu_states, policy)) {
+    policy.admitted_to = sorted_gpus(vacancy->slice.grants);
+  }
+  Placement placement = place(demand, gpu_states, policy);
   // The last agent thought that it could fit, so it may need a GPU that this one has yet to find.
   // A suspended job has nowhere else to go.
   if (auto* refusal = std::get_if<Refusal>(&placement);
@@ -363,6 +364,7 @@ Slice Admission::make_slice(const Pending& pending, const Plan& plan) const {
               .suspendable = request.demand.may_be_suspended(),
               .suspend_idle = request.demand.suspend_idle,
               .keep = request.keep,
+              .family = family_of(request),
               .fingerprint = config_.fingerprint_in_force()};
   if (!request.is_a_schedulers())
     slice.run_time = limits_.of(slice.uid).value_or(UserLimits()).run_time;

@@ -86,6 +86,7 @@ void RunningSlice::note_release() {
 
 void RunningSlice::note_stopping(bool is_stopping, const protocol::StopTerms& terms) {
   record_.stopping = is_stopping;
+  record_.was_stopped = record_.was_stopped || (is_stopping && !has_ended());
   record_.stop_terms = terms;
   failure_of([this] { save(); });
 }

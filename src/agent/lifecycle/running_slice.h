@@ -60,6 +60,7 @@ class RunningSlice {
   void note_incident(const std::string& incident);
   void note_release();
   void note_stopping(bool is_stopping, const protocol::StopTerms& terms = {});
+  bool was_stopped() const { return record_.was_stopped; }  // before its command had ended
   const protocol::StopTerms& stop_terms() const { return record_.stop_terms; }
 
   // Suspending. A job that is stopped or ends keeps its place in this, though state() hides it.

@@ -117,7 +117,7 @@ void RunningSlices::free_finished(const std::function<void(RunningSlice&)>& on_f
       return false;
     }
     if (!context_.enforcer.lets_go(running)) return false;
-    if (leaves_a_vacancy(running)) vacancies_.open(running.slice());
+    if (leaves_a_vacancy(running)) vacancies_.open(running.slice(), running.seconds_left());
     let_go(running);
     log_failure(failure_of([&] { on_free(running); }));
     for (Callback& callback : running.when_freed) context_.loop.post(std::move(callback));

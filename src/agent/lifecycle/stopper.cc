@@ -75,6 +75,13 @@ void Stopper::enforce_run_time(RunningSlice& running) {
                                        format_duration(running.slice().run_time.value_or(0ms)));
   if (running.slice().incident == what) return;
   log("{}: {}", running.slice().name, what);
+  if (const std::optional<Process>& leader = running.slice().leader) {
+    loop_.in_background(
+        [slice = running.slice(), process = *leader] {
+          tell_job(slice, process, "this job has had its run time, and is being stopped");
+        },
+        log_failure);
+  }
   stop(running, [this, id = running.slice().id](const Failure& failure, const auto&) {
     RunningSlice* spared = failure && failure->code() == Code::kSystem ? slices_.find(id) : nullptr;
     if (spared != nullptr) spared->note_incident("");  // to be tried again

@@ -13,8 +13,13 @@ Vacancies::Vacancies(std::string path, Loop& loop)
   });
 }
 
-void Vacancies::open(const Slice& ended) {
-  all_.push_back({ended, loop_.in(ended.keep.value_or(0ms))});
+void Vacancies::open(Slice ended, std::optional<double> seconds_left) {
+  if (seconds_left) {
+    const auto left = std::chrono::ceil<Milliseconds>(std::chrono::duration<double>(*seconds_left));
+    ended.keep = std::min(ended.keep.value_or(0ms), left);
+  }
+  const Moment until = loop_.in(ended.keep.value_or(0ms));
+  all_.push_back({std::move(ended), until});
   journal_.replace();
 }
 

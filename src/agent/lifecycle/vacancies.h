@@ -12,6 +12,8 @@ namespace gpuslice {
 struct Vacancy {
   Slice slice;
   Moment until;
+
+  Moment since() const { return until - slice.keep.value_or(0ms); }
 };
 
 class Vacancies {
@@ -19,8 +21,9 @@ class Vacancies {
   // Reads what the last agent left.
   Vacancies(std::string path, Loop& loop);
 
-  // For a slice that is about to be freed, and has a time to keep its room for.
-  void open(const Slice& ended);
+  // For a slice that is about to be freed, and has a time to keep its room for. That is cut to
+  // what is left of its run time.
+  void open(Slice ended, std::optional<double> seconds_left);
   // Ends those that `matches`, and says whether there were any.
   bool close_if(const std::function<bool(const Vacancy&)>& matches);
   bool close(uid_t uid, const std::string& name);

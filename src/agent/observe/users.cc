@@ -23,7 +23,9 @@ std::optional<Entry> directory_entry(int (*get)(Id, Entry*, char*, std::size_t, 
   while ((error = get(id, &entry, buffer.data(), buffer.size(), &found)) == ERANGE) {
     buffer.resize(2 * buffer.size());
   }
-  if (is_shortage(error)) throw_errno("look up", "a user's name or groups", error);
+  // ENOENT comes from a service that is configured but not running, as it may never be.
+  if (error != 0 && error != ENOENT && error != ESRCH)
+    throw_errno("look up", "a user's name or groups", error);
   return found != nullptr ? std::optional(entry) : std::nullopt;
 }
 
@@ -34,10 +36,16 @@ std::string login_name(uid_t uid) {
   return account ? account->pw_name : "";
 }
 
-std::set<std::string> groups_with(uid_t uid, std::optional<gid_t> callers_group) {
+struct Membership {
+  bool has_account = false;
+  std::set<std::string> groups;
+};
+
+Membership membership_of(uid_t uid, std::optional<gid_t> callers_group) {
   std::vector<char> buffer;
   std::vector<gid_t> ids;
-  if (const auto account = directory_entry(getpwuid_r, uid, buffer)) {
+  const auto account = directory_entry(getpwuid_r, uid, buffer);
+  if (account) {
     int count = 65536;  // Linux's NGROUPS_MAX
     ids.resize(count);
     getgrouplist(account->pw_name, account->pw_gid, ids.data(), &count);
@@ -50,7 +58,7 @@ std::set<std::string> groups_with(uid_t uid, std::optional<gid_t> callers_group)
     groups.insert(std::to_string(id));
     if (const auto entry = directory_entry(getgrgid_r, id, buffer)) groups.insert(entry->gr_name);
   }
-  return groups;
+  return {account.has_value(), std::move(groups)};
 }
 
 }  // namespace
@@ -74,12 +82,15 @@ void UserNames::look_up(uid_t uid) {
 const std::set<std::string>* UserNames::groups_of(uid_t uid) {
   User& user = users_[uid];
   if (loop_.has_reached(user.ask_again_for_groups)) {
-    const auto groups = std::make_shared<std::set<std::string>>();
+    const auto found = std::make_shared<Membership>();
     loop_.in_background(
-        [uid, groups, gid = user.callers_group] { *groups = groups_with(uid, gid); },
-        [this, &user, groups](const Failure& failure) {
+        [uid, found, gid = user.callers_group] { *found = membership_of(uid, gid); },
+        [this, &user, found](const Failure& failure) {
           user.ask_again_for_groups = loop_.in(failure ? 1s : kTimeToAskAgain);
-          if (!failure && std::exchange(user.groups, *groups) != *groups) wake_();
+          // An account that has vanished is more likely a directory service that is down.
+          if (failure || (user.had_account && !found->has_account)) return;
+          user.had_account = found->has_account;
+          if (std::exchange(user.groups, found->groups) != found->groups) wake_();
         });
     user.ask_again_for_groups = Moment::max();
   }

@@ -36,6 +36,7 @@ class UserNames {
     std::optional<gid_t> callers_group;
     std::optional<std::set<std::string>> groups;
     Moment ask_again_for_groups;
+    bool had_account = false;
   };
 
   Loop& loop_;

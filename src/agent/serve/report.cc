@@ -208,6 +208,8 @@ SliceStatus report_slice(const RunningSlice& running, const MonitoredGpus& gpus,
   status.suspended_seconds = in_milliseconds(running.suspended_seconds());
   status.id = slice.id;
   status.uid = slice.uid;
+  status.family = slice.family;
+  if (running.was_stopped()) status.stopped = true;
   status.exit_status = running.meter().exit_status;
   if (const auto left = running.seconds_left()) status.seconds_left = in_milliseconds(*left);
   status.enforced_by = enforcers_of(running);

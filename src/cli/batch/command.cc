@@ -14,6 +14,7 @@
 #include "client/visibility.h"
 #include "entry/enclosing.h"
 #include "entry/library.h"
+#include "policy/selection.h"
 #include "ui/remark.h"
 
 namespace gpuslice::cli {
@@ -188,7 +189,9 @@ class Batch {
       const bool postponed = task->state() == State::kPostponed;
       if ((refused || postponed) && is_on_trial(*task)) throw Error(Code::kInvalid, task->reason());
       if (refused) ++refusals_;
-      if (refused || task->state() == State::kExited) progress_.count(*task);
+      if (refused || task->state() == State::kExited ||
+          (task->state() == State::kStopped && interruption_ == 0))
+        progress_.count(*task);
       return !postponed;
     });
   }
@@ -249,12 +252,17 @@ class Batch {
             : fmt::format("line {} ran out of memory, and cannot be given enough", task.number()));
   }
 
+  // What only a GPU that is out of service could give would be waited for without end.
   Bytes largest_gpu() const {
     try {
-      Bytes largest = 0;
-      for (const GpuStatus& gpu : setting_.agent.status().gpus)
-        largest = std::max(largest, gpu.memory_usable);
-      return largest;
+      const std::vector<GpuStatus> gpus = setting_.agent.status().gpus;
+      const std::vector<GpuState> identities = identities_of(gpus);
+      std::pair<bool, Bytes> largest;
+      for (const GpuState* allowed : select_gpus(setting_.demand, identities)) {
+        const GpuStatus& gpu = *std::ranges::find(gpus, allowed->gpu, &GpuStatus::uuid);
+        largest = std::max(largest, std::pair(gpu.healthy && !gpu.drained, gpu.memory_usable));
+      }
+      return largest.second;
     } catch (const Error&) {
       return INT64_MAX;  // The agent will say what is too much when it is back.
     }
@@ -363,31 +371,40 @@ class LogDirectory {
   bool is_new_ = false;
 };
 
-// Of the directories that LogDirectory has made for this file, the one that was last written to.
-std::optional<std::string> latest_logs(const std::string& stem) {
-  std::optional<std::string> latest;
-  std::pair<std::time_t, long> latest_time;
+// Of the directories that LogDirectory has made for this stem, the one that was last written to.
+// Every pipe has the same stem, so those that know of `lines` come before the rest.
+std::optional<std::string> latest_logs(const std::string& stem, std::span<const BatchLine> lines) {
+  std::vector<std::tuple<std::time_t, long, std::string>> found;
   const std::string first = stem + "-logs";
   for (const std::string& name : list_directory(".")) {
     const bool is_ours = name == first || (name.starts_with(first + ".") &&
                                            parse_integer<int>(name.substr(first.size() + 1)));
     const auto record = is_ours ? status_of(name + BatchRecord::kFile) : std::nullopt;
     if (!record || record->st_size == 0) continue;
-    const std::pair time(record->st_mtim.tv_sec, record->st_mtim.tv_nsec);
-    if (time < latest_time) continue;
-    latest = name;
-    latest_time = time;
+    found.emplace_back(record->st_mtim.tv_sec, record->st_mtim.tv_nsec, name);
   }
-  return latest;
+  if (found.empty()) return std::nullopt;
+  std::ranges::sort(found, std::greater());
+  for (const auto& [seconds, nanoseconds, name] : found) {
+    if (BatchRecord::mentions_any(name, lines)) return name;
+  }
+  return std::get<std::string>(found.front());
 }
 
-BatchRecord::Past past_of(const BatchOptions& options, const std::string& stem) {
+BatchRecord::Past past_of(const BatchOptions& options, const std::string& stem,
+                          std::span<const BatchLine> lines) {
   if (!options.resumes) return {};
-  const std::optional<std::string> logs = options.logs ? options.logs : latest_logs(stem);
-  if (logs && identity_of(*logs + BatchRecord::kFile)) return BatchRecord::read(*logs);
-  remark(fmt::format("gpuslice: {} has no earlier run to resume, so every line is run",
-                     options.logs.value_or(stem + "-logs")));
-  return {};
+  const std::optional<std::string> logs = options.logs ? options.logs : latest_logs(stem, lines);
+  if (!logs || !identity_of(*logs + BatchRecord::kFile)) {
+    remark(fmt::format("gpuslice: {} has no earlier run to resume, so every line is run",
+                       options.logs.value_or(stem + "-logs")));
+    return {};
+  }
+  BatchRecord::Past past = BatchRecord::read(*logs);
+  const auto has_succeeded = [](const auto& entry) { return entry.second.has_succeeded; };
+  remark(fmt::format("gpuslice: resuming from {}, where {} succeeded", *logs,
+                     std::ranges::count_if(past, has_succeeded)));
+  return past;
 }
 
 // Gives the exit status, or the negative of the signal that interrupted it.
@@ -405,7 +422,7 @@ int run_batch(const BatchOptions& options) {
   BatchSetting setting{options.demand, fmt::format("{}-{}", stem, getpid())};
   setting.demand.visible_gpus = visible_gpus();
   setting.demand.in_a_sweep = true;
-  BatchRecord::Past past = past_of(options, stem);
+  BatchRecord::Past past = past_of(options, stem, lines);
   const LogDirectory logs(options.logs, stem);
   BatchRecord record(logs.path(), std::move(past));
   setting.log_directory = logs.path();

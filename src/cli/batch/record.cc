@@ -2,6 +2,8 @@
 
 #include <sys/file.h>
 
+#include <set>
+
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
@@ -15,6 +17,10 @@ namespace {
 // Each run begins with this line and its version, and what stands above that no longer counts.
 constexpr std::string_view kRunHeading = "gpuslice-batch";
 constexpr std::string_view kRecordVersion = "1";
+
+std::uint64_t hash_of(const std::string& command) {
+  return XXH3_64bits(command.data(), command.size());
+}
 
 }  // namespace
 
@@ -49,6 +55,13 @@ BatchRecord::Past BatchRecord::read(const std::string& log_directory) {
   return past;
 }
 
+bool BatchRecord::mentions_any(const std::string& log_directory, std::span<const BatchLine> lines) {
+  std::set<std::string> hashes;
+  for (const BatchLine& line : lines) hashes.insert(fmt::format("{:016x}", hash_of(line.command)));
+  return std::ranges::any_of(words(read_file(log_directory + kFile, SIZE_MAX).value_or(""), " .\n"),
+                             [&](const std::string& word) { return hashes.contains(word); });
+}
+
 BatchRecord::BatchRecord(const std::string& log_directory, Past past)
     : path_(log_directory + kFile),
       past_(std::move(past)),
@@ -66,7 +79,7 @@ BatchRecord::~BatchRecord() {
 }
 
 BatchRecord::Key BatchRecord::key_for(const std::string& command) {
-  const std::uint64_t hash = XXH3_64bits(command.data(), command.size());
+  const std::uint64_t hash = hash_of(command);
   return fmt::format("{:016x}.{}", hash, ++times_seen_[hash]);
 }
 

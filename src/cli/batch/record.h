@@ -6,9 +6,11 @@
 
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 
 #include "base/fd.h"
+#include "cli/batch/file.h"
 
 namespace gpuslice::cli {
 
@@ -26,6 +28,9 @@ class BatchRecord {
 
   // Throws if the batch that writes there is still running, or is of a later release.
   static Past read(const std::string& log_directory);
+
+  // Whether the run that logged there started any of `lines`, or knew it to have succeeded.
+  static bool mentions_any(const std::string& log_directory, std::span<const BatchLine> lines);
 
   // It changes nothing until a command starts or ends. From then on, it stands for `past` too.
   BatchRecord(const std::string& log_directory, Past past);

@@ -324,6 +324,11 @@ const SliceStatus* Task::newest_slice_in(const std::vector<SliceStatus>& slices)
 void Task::take_usage(const std::vector<SliceStatus>& slices) {
   const SliceStatus* slice = newest_slice_in(slices);
   if (slice == nullptr) return;
+  // A trainer that saves a checkpoint on SIGTERM exits with 0, but has not finished.
+  if (slice->stopped && succeeded()) {
+    state_ = State::kStopped;
+    setting_->record->note_end(key_, false);
+  }
   Usage& usage = usage_.emplace();
   for (const GrantStatus& gpu : slice->gpus) {
     usage.peak = std::max(usage.peak, gpu.memory_peak);
@@ -340,7 +345,7 @@ void Task::take_usage(const std::vector<SliceStatus>& slices) {
 void Task::look_for_it(const std::vector<SliceStatus>& slices) {
   const SliceStatus* slice = newest_slice_in(slices);
   if (slice != nullptr && !slice->ended) return;
-  const bool has_succeeded = slice != nullptr && slice->exit_status == 0;
+  const bool has_succeeded = slice != nullptr && slice->exit_status == 0 && !slice->stopped;
   state_ = has_succeeded ? State::kSucceededEarlier : State::kIdle;
   setting_->record->note_end(key_, has_succeeded);
 }

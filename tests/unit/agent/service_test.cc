@@ -63,6 +63,27 @@ TEST(KeptRoom, DoesNotLetALargerSuccessorTakeAQueuedRequestsRoom) {
   EXPECT_EQ(machine.refusal_of(isolated(2), {.name = "server"}), "");
 }
 
+TEST(KeptRoom, TakesAShareForTheMemoryThatItComesTo) {
+  Machine machine;
+  const Demand half{.share = Fraction{1, 2}, .mode = Mode::kIsolated};
+  Job& small = machine.run({.memory = kGiB, .compute = 5000, .mode = Mode::kIsolated},
+                           {.name = "small", .keep = 1min});
+  Job& large = machine.run(half, {.name = "large", .keep = 1min});
+  machine.enqueue(isolated(16));
+  small.end();
+  large.end();
+  EXPECT_NE(machine.refusal_of(half, {.name = "small"}), "");
+  EXPECT_EQ(machine.refusal_of(half, {.name = "large"}), "");
+}
+
+TEST(KeptRoom, LastsNoLongerThanTheRunTimeThatWasLeft) {
+  Machine machine({.settings = "limits: {everyUser: {runTime: 30s}}"});
+  machine.run(isolated(12), {.name = "hog", .keep = 1h}).end();
+  const Job& queued = machine.enqueue(isolated(12));
+  EXPECT_FALSE(starts(machine, queued, 28s));
+  EXPECT_TRUE(starts(machine, queued, 4s));
+}
+
 TEST(Sweeps, SpreadAndYetALargeRequestGetsItsTurn) {
   Machine machine({.gpus = 2});
   Demand trial = isolated(3);
@@ -195,6 +216,35 @@ TEST_F(Accounting, FollowsAJobThroughAResizeAndACrashAndCountsItOnce) {
   EXPECT_NEAR(usage("gpu").rows.at(1).gpu_seconds, 30, 0.1);
 }
 
+TEST_F(Accounting, CountsKeptRoomAsGrantedButNotAsAJob) {
+  machine_.run(isolated(8), {.name = "server", .keep = 40s}).end();
+  machine_.wait(10s);
+  EXPECT_NEAR(usage().rows.at(0).gpu_seconds, 5, 0.6);
+  machine_.restart_agent(Ending::kCrash);
+  machine_.wait(60s);
+  const UsageRow row = usage("name").rows.at(0);
+  EXPECT_EQ(row.jobs, 1);
+  EXPECT_NEAR(row.gpu_seconds, 20, 0.1);
+}
+
+TEST_F(Accounting, SumsMadeUpNamesByTheirStem) {
+  Demand trial = isolated(1);
+  trial.in_a_sweep = true;
+  for (const char* name : {"lr-7-41.1", "lr-7-41.2"}) machine_.run(trial, {.name = name});
+  for (const char* name : {"llama-3.1", "llama-3.2"}) machine_.run(isolated(1), {.name = name});
+  std::map<std::string, std::int64_t> jobs;
+  for (const UsageRow& row : usage("name").rows) jobs[row.name.value_or("")] = row.jobs;
+  EXPECT_EQ(jobs, (decltype(jobs){{"lr-7", 2}, {"llama-3.1", 1}, {"llama-3.2", 1}}));
+}
+
+TEST_F(Accounting, RestoredFromADumpGoesOn) {
+  run_one();
+  usage();
+  execute("PRAGMA user_version = 0");
+  run_one();
+  EXPECT_EQ(usage().rows.at(0).jobs, 2);
+}
+
 TEST_F(Accounting, LeavesOutTimeSpentSuspended) {
   Job& job = machine_.run({.memory = 8 * kGiB, .suspendable = true});
   job.fill();
@@ -238,7 +288,8 @@ TEST_F(Accounting, OfVersion1CountsFromTheGivenMomentAndForAsLongAsItIsKept) {
   const UsageRow half = usage("name", now - 1500).rows.at(0);
   EXPECT_EQ(std::tuple(half.name, half.jobs, half.out_of_memory, half.gpu_seconds),
             std::tuple("train", 1, 1, 250));
-  machine_.configure("historyRetention: 10m");
+  execute("UPDATE jobs SET started = started - 86400, ended = ended - 86400");
+  machine_.configure("historyRetention: 1d");
   machine_.wait(2s);
   EXPECT_TRUE(usage().rows.empty());
   machine_.configure("");

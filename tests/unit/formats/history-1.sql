@@ -17,9 +17,10 @@ CREATE TABLE jobs (
   state TEXT NOT NULL,
   uid INTEGER,
   program TEXT NOT NULL,
+  family TEXT NOT NULL,
   PRIMARY KEY (ended, id, name, position),
   UNIQUE (id, name, position)
 ) WITHOUT ROWID;
 PRAGMA user_version = 1;
-INSERT INTO jobs VALUES (1000, 1, 'train', 0, 0, 'ada', 0, 'GPU-0', 250, 125, 40, 4294967296, 2147483648, 1, 1, 'ended', 1001, 'python ...');
-INSERT INTO jobs VALUES (1000, 1, 'train', 1, 0, 'ada', 1, 'GPU-1', 250, 125, 40, 4294967296, 2147483648, 1, 1, 'ended', 1001, 'python ...');
+INSERT INTO jobs VALUES (1000, 1, 'train', 0, 0, 'ada', 0, 'GPU-0', 250, 125, 40, 4294967296, 2147483648, 1, 1, 'ended', 1001, 'python ...', 'train');
+INSERT INTO jobs VALUES (1000, 1, 'train', 1, 0, 'ada', 1, 'GPU-1', 250, 125, 40, 4294967296, 2147483648, 1, 1, 'ended', 1001, 'python ...', 'train');
