@@ -57,7 +57,10 @@ void close_inherited_files() {
                            const StateDirectory& state) noexcept {
   // It ends with the job, which would die of SIGPIPE without it.
   for (const int number : {SIGXFSZ, SIGTERM, SIGHUP, SIGINT}) std::signal(number, SIG_IGN);
-  failure_of(close_inherited_files);
+  try {
+    close_inherited_files();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the log matters more.
+  }
   std::ignore = chdir("/");
   auto status = std::async(reap_after_agent_has_seen, job, state);
   std::array<char, 65536> chunk;
