@@ -36,6 +36,7 @@ Agent::Agent(AgentOptions options, Fd lock, Loop& loop, DeviceSource& devices,
   enforcers_.catch_up();
   slices_.adopt();
   for (const RunningSlice& running : slices_) names_.look_up(running.slice().uid);
+  for (const Vacancy& vacancy : slices_.vacancies()) names_.look_up(vacancy.slice.uid);
   server_.restore();
   log("serving {} GPU(s) at {}", gpus_.size(), options_.state.path());
   files_timer_ = loop_.after(kFilesInterval, [this] { keep_files(); });

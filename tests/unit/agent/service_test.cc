@@ -224,7 +224,7 @@ TEST_F(Accounting, CountsKeptRoomAsGrantedButNotAsAJob) {
   machine_.wait(60s);
   const UsageRow row = usage("name").rows.at(0);
   EXPECT_EQ(row.jobs, 1);
-  EXPECT_NEAR(row.gpu_seconds, 20, 0.1);
+  EXPECT_NEAR(row.gpu_seconds, 20, 0.6);  // It is read once a second.
 }
 
 TEST_F(Accounting, SumsMadeUpNamesByTheirStem) {
