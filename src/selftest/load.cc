@@ -46,6 +46,7 @@ Environment environment_in(const Slice& slice) {
     Environment environment = environment_in(slice);
     if (library == Load::Library::kDropped) {
       environment = exit_entry(environment).applied_to(environment);
+      // Only the library would take the job to its GPU. On any other it gets nothing at all.
       environment.set("CUDA_VISIBLE_DEVICES", slice.grants.front().gpu.text);
     }
     tell(protocol::Granted{slice});

@@ -44,7 +44,7 @@ class Node:
 
     def wait_until_clear(self):
         wait_until(lambda: not slices(self.box), "the slice to be freed")
-        assert "caps" not in self.box.inspect()["gpus"][0]
+        assert not any("caps" in gpu for gpu in self.box.inspect()["gpus"])
         assert not list(self.top.glob("**/gpuslice-*"))
 
 
@@ -57,6 +57,15 @@ def node(machine, tmp_path):
             return Node(box, Agent(box, tmp_path, f"gpuslice: {{driverCap: {setting}}}"), top)
 
         yield make
+
+
+def set_cap(on, cgroup, size):
+    """As somebody else would."""
+    other = on.box.job()
+    other.eval(f"path = ctypes.c_char_p({bytes(on.top / cgroup)!r})")
+    path = other.eval("ctypes.cast(path, ctypes.c_void_p).value")
+    limits = Out("QQQ", path, size or 0, size or 2**64 - 1)
+    other.ok("nvmlDeviceSetMemoryLimits_v1", other.nvml_device(), limits)
 
 
 def cgroup_of(pid):
@@ -74,6 +83,32 @@ def test_a_job_that_drops_the_library_is_held_by_its_own_cgroup(backend, node):
     assert "job: enforced by library, driver" in on.box.run("gpuslice", "doctor").stdout
     job.exit()
     on.wait_until_clear()
+
+
+def test_a_job_that_drops_the_library_gets_nothing_on_another_gpu(node):
+    on = node(gpus="2x16GiB")
+    load = [*NO_LIBRARY, "gpuslice-load", "--kernels=1"]
+    assert "OUT_OF_MEMORY" in on.box.run(*on.line("own", "--memory 2G --gpu 1"), *load).stderr
+    on.wait_until_clear()
+
+
+@pytest.mark.parametrize("has_company", [False, True])
+def test_an_administrators_cap_is_neither_replaced_nor_left(has_company, node):
+    on = node(gpus="2x16GiB", cgroup_backend="misc")
+    (on.top / "held").mkdir()
+    if has_company:
+        on.keep_company("held")
+    set_cap(on, "held", 2 * GiB)
+    told = refusal(on.box.run(*on.line("held", "--memory 8G --gpu 1"), "true"))
+    assert "already has a cap of 2 GiB on GPU 0" in told
+    wait_until(lambda: not slices(on.box), "the slice to be freed")
+    assert on.caps() == {"held": 2 * GiB}
+
+
+def test_a_whole_gpu_does_not_shrink_into_a_slice_with_no_cap(node):
+    on = node()
+    on.start("own", "")
+    assert "cannot gain" in on.box.run("gpuslice", "set", "job", "--memory=2G").stderr
 
 
 def test_the_library_refuses_first(node):
@@ -98,11 +133,12 @@ def test_a_job_that_shares_its_cgroup_gets_one_beside_it_which_goes_with_it(node
 @pytest.mark.parametrize(
     ("knobs", "cgroup", "reason"),
     [
-        ({}, "shared.service", "cannot leave .* which is a service's.*systemd-run --scope"),
+        ({}, "shared.service", "cannot leave .* which is a service's.*systemd-run --user --scope"),
         ({"driver_version": 13020}, "shared", "needs driver 615"),
         ({"cgroup_backend": "none"}, "shared", "Not Supported"),
         ({"cgroup_caps_lost": 1}, "shared", "reads back as none"),
         ({"mig": "8GiB"}, "shared", "none for MIG"),
+        ({"unified": "integrated"}, "shared", "integrated"),
     ],
 )
 def test_a_cap_that_cannot_be_applied_refuses_the_grant_or_is_told(knobs, cgroup, reason, node):
@@ -136,10 +172,7 @@ def test_the_cap_follows_set_and_a_job_down(backend, node):
 def test_a_cap_that_somebody_takes_off_is_put_back(node):
     on = node()
     on.start("own")
-    other = on.box.job()
-    other.eval(f"path = ctypes.c_char_p({bytes(on.top / 'own')!r})")
-    path = other.eval("ctypes.cast(path, ctypes.c_void_p).value")
-    other.ok("nvmlDeviceSetMemoryLimits_v1", other.nvml_device(), Out("QQQ", path, 0, 2**64 - 1))
+    set_cap(on, "own", None)
     wait_until(lambda: on.caps() == {"own": 4 * GiB}, "the cap to be back")
 
 

@@ -129,6 +129,9 @@ def test_a_slurm_task_puts_the_drivers_cap_on_its_jobs_cgroup():
             "CUDA_VISIBLE_DEVICES": 0,
         }
         node.run("sh", "-ec", script, env=facts)
+        (top / "job_8/step_0/user/task_0").mkdir(parents=True)
+        stray = node.run("sh", "-ec", script.replace("job_7", "job_8"), env=facts, check=False)
+        assert "not the cgroup that Slurm made for it" in stray.stdout
         (cap,) = node.inspect()["gpus"][11]["caps"]
         assert cap["cgroup"] == (top / "job_7").stat().st_ino
         assert cap["hard"] == node.slices()["7"]["gpus"][0]["memory_limit"]

@@ -170,6 +170,15 @@ TEST(Claim, AMigInstanceIsPublishedAndGrantedAlone) {
   EXPECT_TRUE(refuses("no other GPU", [&] { asking({{"mig-c"}, {"gpu-b"}}); }));
 }
 
+TEST(Offers, AGpuThatCannotHaveARequiredCapIsWithdrawn) {
+  Status status = two_gpus();
+  status.gpus[0].cuda_version = "13.2";
+  status.gpus[1].cuda_version = "13.4";
+  const auto offers = make_offers(config("gpuslice: {driverCap: true}"), status, {});
+  EXPECT_NE(offers.at(0).problem, "");
+  EXPECT_EQ(offers.at(1).problem, "");
+}
+
 TEST(Claim, ItsOwnParametersReplaceItsClassesKeyByKey) {
   const std::string of_class =
       with(R"({"mode": "overlap", "priority": "low"})", R"("source": "FromClass")");

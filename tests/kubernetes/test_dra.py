@@ -334,7 +334,8 @@ def a_claim_can_choose_a_mig_instance(cluster):
         "sed", "-i", f"/^devices:/a\\{entry}", f"/var/run/cdi/{OPERATORS_SPEC}", node="node2"
     )
     request = ask(memory="2Gi")
-    selector = f"device.attributes['{DRIVER}'].?profile.orValue('') == '3g.8gb'"
+    selector = f"device.attributes['{DRIVER}'].profile == '3g.8gb'"
+    request["exactly"]["deviceClassName"] = "mig.gpuslice.io"
     request["exactly"]["selectors"] = [{"cel": {"expression": selector}}]
     claim(cluster, "part", request, mode="overlap")
     create(cluster, "part")

@@ -266,13 +266,26 @@ void Agent::serve(const CallerPtr& caller, const Resize& call) {
   if (slice.is_a_schedulers()) {
     require_administrator(*caller, "resize a slice that a scheduler has granted");
   }
+  // The driver may not count what a job held before its cap, so a whole GPU does not gain one.
+  const DriverCap setting = config_.target().driver_cap;
+  const bool is_uncapped =
+      setting != DriverCap::kOff && slice.enforced() && slice.whole && !slice.cgroup;
+  if (is_uncapped && setting == DriverCap::kRequired) {
+    throw Error(
+        Code::kInvalid,
+        fmt::format("{} has its GPU whole, and cannot gain the driver's cap, which is required",
+                    slice.name),
+        "start it again, with --memory");
+  }
   resizer_.submit({.slice = slice.id,
                    .change = {call.memory, call.compute},
                    .is_wanted = [caller] { return caller->is_connected(); },
                    .done =
-                       [this, caller, id = slice.id](const Failure& failure,
-                                                     const std::vector<std::string>& notes) {
+                       [this, caller, is_uncapped, id = slice.id](const Failure& failure,
+                                                                  std::vector<std::string> notes) {
                          if (failure) return caller->fail(*failure);
+                         if (is_uncapped)
+                           notes.emplace_back("the driver does not cap it, since it started whole");
                          reply_when_in_force(caller, id, Occasion::Kind::kChange, Done{notes});
                        }});
 }

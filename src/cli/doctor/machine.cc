@@ -271,8 +271,16 @@ void check_enforcers(Findings& findings, const StateDirectory& state, const std:
       findings.warning(text, "nothing, if the quota library is enough there");
     }
   }
-  if (all_can)
-    findings.ok("the driver's own cap is on, and 'gpuslice selftest --only driver-cap' checks it");
+  if (!all_can) return;
+  constexpr const char* kTry = "run 'gpuslice selftest --only driver-cap'";
+  const auto controllers = words(read_file("/sys/fs/cgroup/cgroup.controllers").value_or(""));
+  if (std::ranges::count(controllers, "dmem") + std::ranges::count(controllers, "misc") == 0) {
+    return findings.warning(
+        "the driver's own cap needs cgroup v2 with the dmem or misc controller, and /sys/fs/cgroup "
+        "has neither",
+        kTry);
+  }
+  findings.ok(fmt::format("the driver's own cap is asked for; to see whether it holds, {}", kTry));
 }
 
 void check_compute_modes(Findings& findings, const std::vector<Gpu>& gpus, const Status& status) {

@@ -19,6 +19,17 @@ std::string why_withdrawn(const GpuStatus& gpu, Mode mode) {
   return {};
 }
 
+std::string why_no_capped_slices(const GpuStatus& gpu, const Config& config) {
+  constexpr std::pair kFirstCudaWithCaps{13, 4};
+  std::pair<int, int> cuda = kFirstCudaWithCaps;
+  if (const auto parts = split(gpu.cuda_version.value_or(""), '.'); parts.size() == 2) {
+    cuda = {parse_integer<int>(parts[0]).value_or(0), parse_integer<int>(parts[1]).value_or(0)};
+  }
+  const bool can_cap = !gpu.mig && !gpu.memory_left_to_host && cuda >= kFirstCudaWithCaps;
+  if (can_cap || config.driver_cap != DriverCap::kRequired) return {};
+  return "it cannot have the driver's cap, which gpuslice.driverCap requires";
+}
+
 std::vector<std::string> device_nodes_of(const GpuStatus& gpu) {
   std::vector<std::string> paths{"/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools",
                                  "/dev/nvidia-modeset"};

@@ -2,6 +2,7 @@
 // force.
 #pragma once
 
+#include "config/config.h"
 #include "protocol/messages.h"
 
 namespace gpuslice::kubernetes {
@@ -18,6 +19,9 @@ void require_settled(const protocol::Configuration& configuration);
 
 // Why the GPU takes no new pods of that mode; empty if it does.
 std::string why_withdrawn(const GpuStatus& gpu, Mode mode);
+
+// Why the agent is sure to refuse every slice there that has a cap; empty if it is not.
+std::string why_no_capped_slices(const GpuStatus& gpu, const Config& config);
 
 // The driver's control nodes, not all of which need exist, and that GPU's own.
 std::vector<std::string> device_nodes_of(const GpuStatus& gpu);

@@ -67,6 +67,7 @@ std::vector<GpuOffer> make_offers(const Config& config, const Status& status,
     GpuOffer& offer =
         offers.emplace_back(offer_of(gpu, has_mps ? Mode::kOverlap : Mode::kIsolated, others));
     offer.has_mps = has_mps;
+    if (offer.problem.empty()) offer.problem = why_no_capped_slices(gpu, config);
     // A whole GPU loses its MPS server, and its job's memory is listed as outside gpuslice. Neither
     // is a change in what the scheduler has to count.
     if (const Share* whole = whole_share_of(gpu.uuid, claims)) {

@@ -149,6 +149,8 @@ Catalogue make_catalogue(const protocol::Configuration& configuration,
     if (resource == resources.end()) resource = resources.insert(resource, kind);
     ResourceOnGpu& on_gpu = resource->gpus.emplace_back(part_on(gpu, kind.mode));
     on_gpu.units = in_gib ? static_cast<int>(on_gpu.memory / kGiB) : replicas;
+    const bool is_capped = kind.unit != Unit::kGpu && kind.unit != Unit::kTimeSlice;
+    if (on_gpu.problem.empty() && is_capped) on_gpu.problem = why_no_capped_slices(gpu, config);
     if (on_gpu.problem.empty())
       on_gpu.problem = mig_problem(gpu, kind, on_gpu.units, gpus, settings.mig_strategy);
   }

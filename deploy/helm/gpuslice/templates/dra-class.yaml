@@ -8,10 +8,21 @@ metadata:
 spec:
   selectors:
     - cel:
-        expression: device.driver == 'gpu.gpuslice.io' && device.attributes['gpu.gpuslice.io'].type in ['gpu', 'mig']
+        expression: device.driver == 'gpu.gpuslice.io' && device.attributes['gpu.gpuslice.io'].type == 'gpu'
   {{- with $class.extendedResourceName }}
   extendedResourceName: {{ quote . }}
   {{- end }}
+---
+# A class of their own, or a request for two GPUs could be given two instances, which no job can use.
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: mig.gpuslice.io
+  labels: {{- include "gpuslice.labels" (list . "dra") | nindent 4 }}
+spec:
+  selectors:
+    - cel:
+        expression: device.driver == 'gpu.gpuslice.io' && device.attributes['gpu.gpuslice.io'].type == 'mig'
 ---
 # These mistakes never reach the driver. The scheduler would leave the pod pending with no reason,
 # or round the amount up to one that nobody meant.
@@ -30,7 +41,7 @@ spec:
       expression: >-
         (has(dyn(object.spec).spec) ? dyn(object.spec).spec : dyn(object.spec)).?devices.?requests.orValue([])
         .map(request, (has(request.exactly) ? [request.exactly] : request.firstAvailable)
-          .filter(choice, choice.deviceClassName == 'gpu.gpuslice.io')
+          .filter(choice, choice.deviceClassName in ['gpu.gpuslice.io', 'mig.gpuslice.io'])
           .map(choice, choice.?capacity.?requests.orValue({})))
   validations:
     - expression: variables.amounts.all(choices, choices.all(asked, asked.all(name, name in ['memory', 'compute'])))

@@ -11,7 +11,8 @@ namespace gpuslice {
 namespace {
 
 constexpr const char* kDriversControllers[] = {"dmem", "misc"};
-constexpr const char* kUseAScope = "start it under 'systemd-run --scope', which gives it one";
+constexpr const char* kUseAScope =
+    "start it under 'systemd-run --user --scope -p TasksMax=infinity', which gives it one";
 
 std::string read_control(const std::string& path) {
   if (auto text = read_file(path, SIZE_MAX)) return *std::move(text);
@@ -126,11 +127,17 @@ std::string Cgroups::of_container(pid_t leader) const {
   throw Error(Code::kNotFound, "the engine has given the container no cgroup v2 of its own");
 }
 
-std::string Cgroups::of_slurm_job(pid_t task) const {
+// Slurm calls it job_ID, or from 25.11 by a name that says nothing of the ID.
+std::string Cgroups::of_slurm_job(pid_t task, const std::string& key) const {
   const std::string directory = of_process(task);
   if (const std::size_t step = directory.find("/step_");
       step != directory.npos && step > root_.size()) {
-    return directory.substr(0, step);
+    std::string job = directory.substr(0, step);
+    const std::string name(base_name(job));
+    const auto status = status_of(job);
+    const bool is_anothers = name.starts_with("job_") && !key.ends_with("-" + name.substr(4));
+    if (status && status->st_uid == geteuid() && !is_anothers) return job;
+    throw Error(Code::kInvalid, printable(job) + " is not the cgroup that Slurm made for it");
   }
   throw Error(Code::kNotFound, "Slurm has given it no cgroup v2",
               "set ProctrackType=proctrack/cgroup and CgroupPlugin=cgroup/v2");

@@ -17,7 +17,7 @@ class Cgroups {
   // These give directories, and change nothing.
   std::string of_process(pid_t pid) const;
   std::string of_container(pid_t leader) const;  // before its program starts
-  std::string of_slurm_job(pid_t task) const;
+  std::string of_slurm_job(pid_t task, const std::string& key) const;
   std::string of_pod(const std::string& uid) const;
   // The process's own cgroup if it is alone there, and otherwise one to be made for it.
   CappedCgroup for_job_of(pid_t leader, const std::string& name) const;

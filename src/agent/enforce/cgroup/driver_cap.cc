@@ -18,7 +18,14 @@ constexpr Milliseconds kCapRetryInterval = 500ms;
 // A cap that will not come off must not keep its slice's room for ever.
 constexpr int kMostTriesToClear = 3;
 
-bool needs_a_cap(const Slice& slice) { return slice.enforced() && !slice.is_unshared(); }
+// On a GPU that it was not granted, a job may have too little for a context. It is not nothing, in
+// case the driver charges for a GPU that a process only looks at.
+constexpr Bytes kCapOnOtherGpus = 64 * kMiB;
+constexpr const char* kStartedWithout = "it started without one";
+
+bool needs_a_cap(const Slice& slice) {
+  return slice.enforced() && !slice.is_unshared() && !(slice.whole && slice.shares_memory);
+}
 
 CappedCgroup find_cgroup(const Slice& slice, pid_t caller) {
   const Cgroups cgroups = Cgroups::mounted();
@@ -27,7 +34,7 @@ CappedCgroup find_cgroup(const Slice& slice, pid_t caller) {
     throw Error(Code::kInvalid, "it is not known to be one pod's",
                 "under DRA, have the pod's claim made from a ResourceClaimTemplate");
   }
-  if (slice.lease || !slice.leader) return {cgroups.of_slurm_job(caller)};
+  if (slice.lease || !slice.leader) return {cgroups.of_slurm_job(caller, slice.key)};
   if (slice.is_a_containers && slice.leader->pid == caller) {
     throw Error(Code::kInvalid, "the engine has yet to make the container's cgroup",
                 "give the container a gpuslice.io device, in place of 'gpuslice run'");
@@ -35,6 +42,20 @@ CappedCgroup find_cgroup(const Slice& slice, pid_t caller) {
   // An engine has made that for the container, and expects to find it there.
   if (slice.is_a_containers) return {cgroups.of_container(slice.leader->pid)};
   return cgroups.for_job_of(slice.leader->pid, fmt::format("gpuslice-{}", slice.id));
+}
+
+// A cap that is there already is not ours to replace, nor to take a job out of.
+Failure cap_found_on(const std::string& directory, const std::vector<nvidia::Gpu>& gpus) {
+  for (const nvidia::Gpu& gpu : gpus) {
+    std::optional<Bytes> limit;
+    failure_of([&] { limit = nvidia::cgroup_cap(gpu, directory).limit; });
+    if (!limit) continue;
+    return Error(Code::kInvalid,
+                 fmt::format("{} already has a cap of {} on GPU {}", printable(directory),
+                             format_size(*limit), gpu.index),
+                 "ask whoever set that to take it off");
+  }
+  return {};
 }
 
 // Where the driver keeps the count itself, it refuses a cap below what is in use. So a job that has
@@ -112,8 +133,10 @@ void DriverCapEnforcer::confirm(RunningSlice& running, const Occasion& occasion,
   const Slice& slice = running.slice();
   const bool is_change = occasion.kind == Occasion::Kind::kChange;
   if (!needs_a_cap(slice) || (!slice.cgroup && setting_ == DriverCap::kOff)) return done({});
-  if (is_change && !(slice.cgroup && slice.cgroup->proven)) {
-    if (running.why_no_driver_cap.empty()) running.why_no_driver_cap = "it started without one";
+  const bool is_too_late =
+      is_change || (occasion.kind != Occasion::Kind::kGrant && !running.attached().empty());
+  if (is_too_late && !(slice.cgroup && slice.cgroup->proven)) {
+    if (running.why_no_driver_cap.empty()) running.why_no_driver_cap = kStartedWithout;
     return done({});
   }
   // Slurm makes a job's cgroup after the grant, and each task asks before it starts.
@@ -125,7 +148,7 @@ void DriverCapEnforcer::confirm(RunningSlice& running, const Occasion& occasion,
     answer(late,
            Error(Code::kTimeout, "the driver did not answer in " + format_duration(kCapTimeout)));
   });
-  slice.cgroup ? await_cap(*slice.cgroup, confirmation) : locate(slice, confirmation);
+  is_change ? await_cap(*slice.cgroup, confirmation) : locate(slice, confirmation);
 }
 
 void DriverCapEnforcer::answer(Confirmation& confirmation, const Failure& failure) {
@@ -146,7 +169,8 @@ void DriverCapEnforcer::answer(Confirmation& confirmation, const Failure& failur
   if (setting_ != DriverCap::kRequired) return done({});
   done(Error(Code::kInvalid,
              "the driver's cap is required, and cannot be applied: " + failure->cause(),
-             failure->next_step().empty() ? "see 'gpuslice doctor'" : failure->next_step()));
+             failure->next_step().empty() ? "set gpuslice.driverCap to wherePossible, to do without"
+                                          : failure->next_step()));
 }
 
 bool DriverCapEnforcer::awaits(const Confirmations& confirmations, const Slice& slice) {
@@ -161,21 +185,44 @@ void DriverCapEnforcer::locate(const Slice& slice,
     const std::string why = gpu != nullptr ? why_not_on(gpu->device()) : "its GPU is not there";
     if (!why.empty()) return answer(*confirmation, Error(Code::kInvalid, why));
   }
-  const auto found = std::make_shared<CappedCgroup>();
+  struct Found {
+    CappedCgroup cgroup;
+    Failure earlier_cap;
+  };
+  const auto found = std::make_shared<Found>();
+  std::vector<nvidia::Gpu> gpus;
+  for (const GpuUuid& gpu : gpus_with_caps()) gpus.push_back(handle_of_(gpu));
   node_.loop.in_background(
-      [found, slice, caller = confirmation->occasion.caller] {
-        *found = find_cgroup(slice, caller);
+      [found, slice, gpus, caller = confirmation->occasion.caller] {
+        const CappedCgroup& cgroup = found->cgroup = find_cgroup(slice, caller);
+        found->earlier_cap =
+            cap_found_on(cgroup.origin.empty() ? cgroup.directory : cgroup.origin, gpus);
       },
       [this, found, confirmation](const Failure& not_found) {
+        const CappedCgroup& cgroup = found->cgroup;
         const Failure failure = not_found ? not_found : failure_of([&] {
           RunningSlice* running = node_.slices.find(confirmation->slice);
           if (running == nullptr || running->has_ended())
             throw Error(Code::kNotFound, "it has ended");
-          *found = running->slice().cgroup.value_or(*found);  // Another task may have been first.
-          running->amend([&](Slice& changed) { changed.cgroup = *found; });
+          if (const auto& recorded = running->slice().cgroup) {  // Another task was first.
+            if (recorded->directory == cgroup.directory) return;
+            throw Error(Code::kInvalid,
+                        "this process is outside " + printable(recorded->directory));
+          }
+          if (found->earlier_cap && !groups_.contains(cgroup.directory))
+            throw Error(*found->earlier_cap);
+          running->amend([&](Slice& changed) { changed.cgroup = cgroup; });
         });
-        failure ? answer(*confirmation, failure) : await_cap(*found, confirmation);
+        failure ? answer(*confirmation, failure) : await_cap(cgroup, confirmation);
       });
+}
+
+std::vector<GpuUuid> DriverCapEnforcer::gpus_with_caps() const {
+  std::vector<GpuUuid> found;
+  for (const MonitoredGpu& gpu : node_.gpus) {
+    if (why_not_on(gpu.device()).empty() && gpu.fault().empty()) found.push_back(gpu.device().uuid);
+  }
+  return found;
 }
 
 void DriverCapEnforcer::await_cap(const CappedCgroup& cgroup,
@@ -214,14 +261,27 @@ DriverCapEnforcer::Limits DriverCapEnforcer::limits_of(const Group& group) const
       if (counts(*running, group)) limit = limit.value_or(0) + grant.memory;
     }
   }
+  // With no library to renumber them, a program takes the machine's first GPU. A pod or a Slurm job
+  // may have been given others by other means, and it is for its scheduler to hide the rest.
+  for (const RunningSlice* running : slices_in(group)) {
+    if (running->slice().lease) continue;
+    for (const GpuUuid& gpu : gpus_with_caps()) {
+      std::optional<Bytes>& limit = limits[gpu];
+      if (!limit && counts(*running, group)) limit = kCapOnOtherGpus;
+    }
+  }
   return limits;
 }
 
 void DriverCapEnforcer::tend_all() {
   std::set<std::string> in_use;
-  for (const RunningSlice& running : node_.slices) {
-    if (const auto& cgroup = running.slice().cgroup)
+  for (RunningSlice& running : node_.slices) {
+    if (const auto& cgroup = running.slice().cgroup) {
       in_use.insert(group_of(*cgroup).cgroup.directory);
+    } else if (setting_ != DriverCap::kOff && needs_a_cap(running.slice()) &&
+               !running.attached().empty() && running.why_no_driver_cap.empty()) {
+      running.why_no_driver_cap = kStartedWithout;  // under an earlier agent or configuration
+    }
   }
   std::erase_if(groups_, [&](const auto& entry) {
     return !in_use.contains(entry.first) && !entry.second.is_working;

@@ -43,6 +43,7 @@ class DriverCapEnforcer final : public Enforcer {
   };
 
   std::string why_not_on(const Device& device) const;
+  std::vector<GpuUuid> gpus_with_caps() const;
   void locate(const Slice& slice, const std::shared_ptr<Confirmation>& confirmation);
   void await_cap(const CappedCgroup& cgroup, const std::shared_ptr<Confirmation>& confirmation);
   void answer(Confirmation& confirmation, const Failure& failure);
