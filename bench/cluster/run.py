@@ -206,7 +206,8 @@ def main() -> int:
         )
         met = met and not refusals and (name != "default" or mean >= TARGET)
     print("published, on the whole trace:", ", ".join(f"{k} {v}" for k, v in PUBLISHED.items()))
-    print(f"target, {TARGET}% by default and none refused: {'met' if met else 'MISSED'}")
+    target = f"{TARGET}% by default and none refused" if "default" in settings else "none refused"
+    print(f"target, {target}: {'met' if met else 'MISSED'}")
     return 0 if met else 1
 
 
