@@ -3,8 +3,8 @@
 #include <span>
 
 #include "base/error.h"
-#include "base/files.h"
 #include "base/text.h"
+#include "containers/command_line.h"
 #include "containers/gpus.h"
 #include "containers/names.h"
 #include "ledger/terms.h"
@@ -15,61 +15,22 @@ namespace {
 using Kind = EngineCommand::Kind;
 using Line = std::vector<std::string>;
 
-// Each runs the command that follows its own options.
-constexpr std::string_view kPrefixes =
-    "chrt doas env ionice nice nohup numactl run0 setsid stdbuf sudo taskset time timeout";
 constexpr std::string_view kEngines = "docker podman nerdctl docker-compose podman-compose enroot";
 
 // Most of the engines' options take a value, so these are the ones that do not.
-constexpr std::string_view kGlobalLetters = "Dhrv";
 constexpr std::string_view kGlobalFlags =
-    "--debug --debug-full --experimental --help --insecure-registry --noout --remote --syslog "
+    "-D -h -r -v --debug --debug-full --experimental --help --insecure-registry --noout --remote "
+    "--syslog "
     "--tls --tlsverify --trace --transient-store --version";
-constexpr std::string_view kRunLetters = "Pdiqt";
 constexpr std::string_view kRunFlags =
-    "--detach --disable-content-trust --env-host --help --http-proxy --init --interactive "
+    "-P -d -i -q -t --detach --disable-content-trust --env-host --help --http-proxy --init "
+    "--interactive "
     "--no-healthcheck --no-hostname --no-hosts --oom-kill-disable --passwd --privileged "
     "--publish-all --quiet --read-only --read-only-tmpfs --replace --rm --rmi --rootfs "
     "--sig-proxy --tls-verify --tty --unsetenv-all --use-api-socket";
 
-bool is_among(const std::string& word, std::string_view list) {
-  return std::ranges::count(words(list), word) != 0;
-}
-
-struct Option {
-  std::string name;  // "--name", or "-d"
-  std::string value;
-};
-
-// Reads options as Go's pflag does, and moves `next` to the first word that is none.
-std::vector<Option> take_options(const Line& line, std::size_t& next, std::string_view flags,
-                                 std::string_view letters) {
-  std::vector<Option> options;
-  const auto following = [&] { return next < line.size() ? line[next++] : std::string(); };
-  while (next < line.size() && line[next].size() > 1 && line[next].starts_with('-')) {
-    const std::string& word = line[next++];
-    if (word == "--") break;
-    if (word.starts_with("--")) {
-      const std::size_t equals = word.find('=');
-      const std::string name = word.substr(0, equals);
-      options.push_back({name, equals != word.npos     ? word.substr(equals + 1)
-                               : is_among(name, flags) ? "true"
-                                                       : following()});
-      continue;
-    }
-    for (std::size_t i = 1; i < word.size(); ++i) {
-      const std::string name{'-', word[i]};
-      const std::string rest = word.substr(i + 1);
-      if (letters.find(word[i]) != letters.npos && !rest.starts_with('=')) {
-        options.push_back({name, "true"});
-        continue;
-      }
-      options.push_back(
-          {name, rest.empty() ? following() : rest.substr(rest.starts_with('=') ? 1 : 0)});
-      break;
-    }
-  }
-  return options;
+auto all_but(std::string_view flags) {
+  return [flags](const std::string& name) { return !is_among(name, flags); };
 }
 
 // What an option gives the container: --gpus 2, --gpus device=1, a CDI device or NVIDIA's variable.
@@ -90,7 +51,7 @@ std::string gpus_in(const Option& option) {
 
 void read_run_options(const Line& line, EngineCommand& found) {
   std::size_t next = found.options;
-  for (const auto& [name, value] : take_options(line, next, kRunFlags, kRunLetters)) {
+  for (const auto& [name, value] : take_options(line, next, all_but(kRunFlags))) {
     if (is_among(name, "-d --detach") && found.kind == Kind::kRun &&
         is_among(lower_case(value), "1 t true")) {
       found.kind = Kind::kDetachedRun;
@@ -141,32 +102,23 @@ std::string fstab_field(const std::string& path) {
 }  // namespace
 
 std::optional<EngineCommand> find_engine_command(const Line& command) {
-  const auto is_engine = [](const std::string& word) {
-    return is_among(base_name(word), kEngines);
-  };
-  const auto last =
-      is_among(base_name(command.front()), kPrefixes) ? command.end() : command.begin() + 1;
-  // A prefix's own option can be such a name too, as in `sudo -u docker docker run`.
-  for (auto word = command.begin(); (word = std::find_if(word, last, is_engine)) != last; ++word) {
-    const std::string engine = base_name(*word);
-    std::size_t next = word - command.begin() + 1;
-    std::string verb = "compose";
-    if (!engine.ends_with("-compose")) {
-      take_options(command, next, kGlobalFlags, kGlobalLetters);
-      if (next < command.size() && command[next] == "container") ++next;
-      if (next == command.size()) break;
-      verb = command[next++];
-    }
-    const std::optional<Kind> kind = kind_of(engine, verb, std::span(command).subspan(next));
-    if (!kind) continue;
-    EngineCommand found{
-        .kind = *kind,
-        .title = engine.ends_with("-compose") ? engine : fmt::format("{} {}", engine, verb),
-        .options = next};
-    if (kind == Kind::kRun || kind == Kind::kCreate) read_run_options(command, found);
-    return found;
+  const Stage last = stages_of(command).back();
+  if (!is_among(last.program, kEngines)) return std::nullopt;
+  std::size_t next = last.index + 1;
+  std::string verb = "compose";
+  std::string title = last.program;
+  if (!last.program.ends_with("-compose")) {
+    take_options(command, next, all_but(kGlobalFlags));
+    if (next < command.size() && command[next] == "container") ++next;
+    if (next == command.size()) return std::nullopt;
+    verb = command[next++];
+    title += " " + verb;
   }
-  return std::nullopt;
+  const std::optional<Kind> kind = kind_of(last.program, verb, std::span(command).subspan(next));
+  if (!kind) return std::nullopt;
+  EngineCommand found{.kind = *kind, .title = title, .options = next};
+  if (kind == Kind::kRun || kind == Kind::kCreate) read_run_options(command, found);
+  return found;
 }
 
 std::string mount_option(const Mount& mount) {

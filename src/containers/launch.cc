@@ -6,6 +6,7 @@
 #include "base/files.h"
 #include "base/spawn.h"
 #include "base/text.h"
+#include "containers/command_line.h"
 #include "containers/gpus.h"
 #include "containers/names.h"
 #include "containers/options.h"
@@ -62,24 +63,13 @@ void require_foreground(const Arguments& command, const EngineCommand& engine,
                           kSetUp, kCustomDevice, shell_quote(setting), shell_line(command)));
 }
 
-// env's options, up to the command that it runs.
-bool env_drops_the_slice(Arguments::const_iterator& word, Arguments::const_iterator end) {
-  const auto is_ours = [](std::string_view name) {
-    return name.ends_with(kPreloadVariable) || name.ends_with(ledger::kSliceVariable);
-  };
-  bool drops = false;
-  for (; word != end && (word->starts_with('-') || word->find('=') != word->npos); ++word) {
-    if (*word == "-u" || *word == "--unset" || *word == "-C" || *word == "--chdir") {
-      if (++word == end) break;
-      drops = drops || is_ours(*word);
-    } else if (word->starts_with('-')) {
-      drops = drops || *word == "-" || word->starts_with("-i") || word->starts_with("--ignore-e") ||
-              is_ours(*word);
-    } else if (word->starts_with(fmt::format("{}=", kPreloadVariable))) {
-      drops = word->find(kQuotaLibrary) == word->npos;
-    }
-  }
-  return drops;
+bool drops_the_slice(const Option& of_env) {
+  const auto& [name, value] = of_env;
+  return is_among(name, "- -i --ignore-environment") ||
+         (is_among(name, "-u --unset") &&
+          (value == kPreloadVariable || value == ledger::kSliceVariable)) ||
+         (name == kPreloadVariable && value.find(kQuotaLibrary) == value.npos &&
+          value.find(kPreloadVariable) == value.npos);
 }
 
 // The loader ignores LD_PRELOAD, and removes it, for a program that gains privileges.
@@ -94,25 +84,29 @@ bool gains_privileges(const std::string& program) {
           (getuid() != 0 && getxattr(path.c_str(), "security.capability", nullptr, 0) > 0));
 }
 
-// The program at the head of the command that will take the rest of it out of the slice.
+// The program that will take the rest of the command out of the slice.
 std::optional<std::string> way_out(const Arguments& command) {
+  const std::vector<Stage> stages = stages_of(command);
   // What goes on to ask for a slice of its own gets one, or is told that slices do not nest.
-  if (std::ranges::count(command, "gpuslice", base_name) != 0) return std::nullopt;
-  for (auto word = command.begin(); word != command.end();) {
-    const std::string& program = *word++;
-    std::string name = base_name(program);
-    if (name == "env") {
-      if (env_drops_the_slice(word, command.end())) return name;
-      continue;
+  if (stages.empty() || stages.back().program == "gpuslice") return std::nullopt;
+  for (const Stage& stage : stages) {
+    const Arguments rest(command.begin() + static_cast<std::ptrdiff_t>(stage.index) + 1,
+                         command.end());
+    const auto is_login = [](const std::string& word) { return is_among(word, "- -l --login"); };
+    if (is_among(stage.program, "doas pkexec run0 ssh sudo systemd-run") ||
+        (is_among(stage.program, "runuser su") && std::ranges::any_of(rest, is_login)) ||
+        (stage.program == "env" && std::ranges::any_of(stage.options, drops_the_slice)) ||
+        gains_privileges(command[stage.index])) {
+      return stage.program;
     }
-    const auto is_login = [](const std::string& option) {
-      return option == "-" || option == "-l" || option == "--login";
-    };
-    const bool starts_afresh =
-        std::ranges::count(words("doas pkexec run0 ssh sudo systemd-run"), name) != 0 ||
-        ((name == "su" || name == "runuser") && std::any_of(word, command.end(), is_login));
-    if (starts_afresh || gains_privileges(program)) return name;
-    break;
+    // A shell becomes its last command, and then no process may be left whose stderr the agent can
+    // reach.
+    if (is_among(stage.program, "bash dash sh zsh") && rest.size() > 1 && rest[0] == "-c") {
+      const std::string_view script = trim(rest[1]);
+      Arguments last = words(script.substr(script.find_last_of(";&\n") + 1));
+      if (!last.empty() && last.front() == "exec") last.erase(last.begin());
+      return way_out(last);
+    }
   }
   return std::nullopt;
 }

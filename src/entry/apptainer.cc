@@ -39,7 +39,7 @@ std::vector<Assignment> assign_binds(const std::string& list) {
 std::vector<Assignment> bind(const std::string& slice_directory, const Environment& inherited) {
   std::vector<Mount> mounts;
   try {
-    mounts = inherited_slice_mounts(slice_directory);
+    mounts = slice_mounts(slice_directory);
   } catch (const Error&) {
     return unbind(inherited);
   }

@@ -121,12 +121,6 @@ std::vector<Mount> slice_mounts(const std::string& slice_directory) {
   return mounts;
 }
 
-std::vector<Mount> inherited_slice_mounts(const std::string& slice_directory) {
-  std::vector<Mount> mounts = slice_mounts(slice_directory);
-  mounts.insert(mounts.begin() + 1, {installed_quota_library(), installed_quota_library()});
-  return mounts;
-}
-
 Mount slice_placeholder() {
   return {ledger::kContainerSlice, parent_path(installed_preload_list())};
 }

@@ -59,8 +59,6 @@ Entry unsliced_container_entry(const HostPaths& host);
 std::vector<Mount> library_mounts();
 // Those, and the slice's own. The preload list comes first and the ledger last.
 std::vector<Mount> slice_mounts(const std::string& slice_directory);
-// The same, with the library at its own path too, for a container that may inherit LD_PRELOAD.
-std::vector<Mount> inherited_slice_mounts(const std::string& slice_directory);
 
 // Stands where a slice is yet to be mounted. If none ever is, the library refuses to start CUDA.
 Mount slice_placeholder();

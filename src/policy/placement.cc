@@ -37,7 +37,10 @@ Choice first_choice(const Demand& demand, const Policy& policy) {
   }
   if (demand.count() > 1) return {Mode::kIsolated, "the job spans several GPUs"};
   if (demand.burst) return {Mode::kIsolated, "only this mode can burst"};
-  if (demand.preferred_mode) return {*demand.preferred_mode, "as the scheduler asked"};
+  if (demand.preferred_mode) {
+    return {*demand.preferred_mode,
+            policy.scheduled ? "as the scheduler asked" : "the default for a container"};
+  }
   if (demand.priority != Priority::kNormal) {
     return {Mode::kIsolated, "only this mode gives spare time by priority"};
   }

@@ -205,11 +205,22 @@ void take_jobs_limits(ledger::View& view, ledger::Terms& terms) {
 }
 
 void leave_limits(ledger::View& view, const ledger::Terms& terms) {
+  const bool is_first = !view.has_members();
+  bool differs = false;
+  const auto leave = [&](auto& field, auto own, auto none) {
+    const std::atomic_ref left(field);
+    if (is_first || left == none || left == 0) left = own;
+    differs = differs || (left != own && own != none);
+  };
   for (std::size_t ordinal = 0; ordinal < ledger::kMaxGpus; ++ordinal) {
     ledger::GpuTerms& left = view.head().terms[0].terms.gpus[ordinal];
-    std::atomic_ref(left.memory_limit).store(terms.gpus[ordinal].memory_limit);
-    std::atomic_ref(left.compute).store(terms.gpus[ordinal].compute);
+    leave(left.memory_limit, terms.gpus[ordinal].memory_limit, ledger::kUncapped);
+    leave(left.compute, terms.gpus[ordinal].compute, 0U);
   }
+  if (!differs) return;
+  log(Level::kWarning,
+      "this process keeps to its own limits, which are not those of the job that is running on %s",
+      view.path());
 }
 
 void name_ignored(bool in_slice) {

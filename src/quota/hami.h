@@ -23,7 +23,8 @@ bool is_wanted();
 [[nodiscard]] bool read_terms(ledger::Terms& terms);
 
 // A supervisor may hand on the library and drop the variables. So where `terms` have no limit they
-// take the running job's, as under HAMi-core. That is what its processes have left in the ledger.
+// take the running job's, as under HAMi-core. That is what its first process has left in the
+// ledger.
 void take_jobs_limits(ledger::View& view, ledger::Terms& terms);
 void leave_limits(ledger::View& view, const ledger::Terms& terms);
 

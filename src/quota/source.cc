@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -14,6 +16,24 @@ namespace gpuslice::quota {
 namespace {
 
 using ledger::Status;
+
+// A file of the directory that a CDI spec mounts, for its hook to put the slice over.
+constexpr const char* kInPlaceholder = "ld.so.preload";
+
+// A container that shares the host's /run leaves its mount point there, empty. A slice's directory
+// is empty only once it has been removed, and then it has no links.
+bool has_mounted_slice() {
+  if (access(ledger::kContainerSlice, F_OK) != 0) return false;
+  const int fd = open(ledger::kContainerSlice, O_PATH | O_CLOEXEC);
+  if (fd < 0) return true;
+  const auto holds = [fd](const char* name) { return syscall(SYS_faccessat, fd, name, F_OK) == 0; };
+  struct stat status {};
+  const bool is_slice = holds(ledger::kLedgerFile) || holds(ledger::kOwnMpsDirectory) ||
+                        holds(kInPlaceholder) ||
+                        (syscall(SYS_fstat, fd, &status) == 0 && status.st_nlink == 0);
+  close(fd);
+  return is_slice;
+}
 
 // Whether the directory that holds the slices is there, and only this one is missing.
 bool sees_other_slices(const char* directory) {
@@ -59,7 +79,7 @@ const char* remedy_for(Status status, int error) {
 }  // namespace
 
 const char* slice_directory() {
-  if (access(ledger::kContainerSlice, F_OK) == 0) return ledger::kContainerSlice;
+  if (has_mounted_slice()) return ledger::kContainerSlice;
   const char* directory = secure_getenv(ledger::kSliceVariable);
   return directory != nullptr && *directory != '\0' ? directory : nullptr;
 }

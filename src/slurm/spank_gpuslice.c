@@ -76,7 +76,7 @@ static int converse(char* program, char** environment, char** const* input, char
   }
   const int status =
       is_ready && lseek(in, 0, SEEK_SET) == 0 ? run(program, environment, in, out) : 1;
-  const off_t size = lseek(out, 0, SEEK_END);
+  const off_t size = out >= 0 ? lseek(out, 0, SEEK_END) : -1;
   *said = size >= 0 ? calloc(size + 1, 1) : NULL;
   const int is_heard = *said != NULL && pread(out, *said, size, 0) == size;
   close(in);

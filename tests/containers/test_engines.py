@@ -101,10 +101,11 @@ def test_a_restart_policy_brings_back_a_container_that_crashed_but_not_one_that_
     )
 
     station.run("gpuslice", "stop", "ever", check=True)
-    wait_until(lambda: not engine.is_running("ever"), "Docker to give up")
+    wait_until(lambda: not engine.is_running("ever"), "the engine to give up")
     assert slices(station) == {}
     engine("start", "ever")
     assert list(slices(station)) == ["ever"]
+    engine("stop", "-t0", "ever")
 
 
 @on("podman")
@@ -169,7 +170,6 @@ def test_the_slice_is_on_a_gpu_that_the_container_has(station, engine, gpus):
     [
         ("--device gpuslice.io/memory=20g", "20 GiB"),
         ("--device gpuslice.io/memory=1g --device gpuslice.io/share=1of2", "asks for 2 slices"),
-        (f"--device gpuslice.io/memory=8g --user {ALICE}", "alice"),
         (CUSTOM, "needs a size"),
         (f"{CUSTOM} --env GPUSLICE_OPTIONS=", "needs a size"),
         (f"{CUSTOM} --env GPUSLICE_OPTIONS=--memory=lots", "'lots' is not a size"),
@@ -192,6 +192,20 @@ def test_under_crun_too_a_container_is_capped_or_told_why_it_cannot_start(engine
     crun = "--runtime=/usr/local/bin/crun --cgroups=disabled --device gpuslice.io/memory="
     assert_capped(engine.run(f"{crun}1g", *TOO_MUCH), "1 GiB")
     assert "gpuslice: 20 GiB is larger than" in engine.run(f"{crun}20g", "true").stderr
+
+
+@on("podman")
+def test_the_user_that_roots_container_runs_as_has_no_say_over_it(station, engine):
+    engine.run(f"-d --name db --user {ALICE} --device gpuslice.io/memory=8g", *IDLE, check=True)
+    assert slices(station)["db"]["user"] == "root"
+    assert station.run("gpuslice", "stop", "db", uid=ALICE).returncode == 1
+
+
+@on("podman")
+def test_a_container_that_shares_the_hosts_run_leaves_its_jobs_working(station, engine):
+    engine.run("--volume /run:/run --device gpuslice.io/memory=1g", "true", check=True)
+    assert station.path("/run/gpuslice-slice").is_dir()
+    assert_capped(run(station, "--memory 2G", *TOO_MUCH), "2 GiB")
 
 
 @on("rootless")
@@ -284,6 +298,32 @@ def test_apptainer_stays_in_the_slice(station, options, cleanenv):
     )
     assert_capped(result, "2 GiB")
     assert "ld.so" not in result.stderr and "WARNING" not in result.stderr, result.stderr
+
+
+def test_apptainer_gets_no_ld_preload_and_can_still_write_to_an_image(station):
+    require((DEPS / "container-tools/bin/apptainer").exists(), "needs micromamba")
+    image = station.dir / "sandbox"
+    station.run("sh", "-ec", f"cp -R {station.root} {image}; chown -R alice {image}", check=True)
+
+    def start(*options):
+        line = (
+            "apptainer",
+            "exec",
+            "--no-home",
+            *options,
+            image,
+            "sh",
+            "-c",
+            'echo "$LD_PRELOAD"',
+            "-w",
+        )
+        return run(
+            station, "--memory 2G", *line, uid=ALICE, env={"LD_PRELOAD": "libm.so.6"}, check=True
+        )
+
+    plain = start()
+    assert plain.stdout == "libm.so.6\n" and "gpuslice" not in plain.stderr
+    assert "use --writable-tmpfs" in start("--writable").stderr
 
 
 def test_setup_can_be_repeated_and_undone_and_needs_root(station):

@@ -1,6 +1,7 @@
 """A job cannot leave its slice without a word, and `run` knows the lines that would."""
 
 import re
+import shlex
 import shutil
 import subprocess
 
@@ -123,6 +124,9 @@ def test_a_new_slice_is_not_advised_where_it_would_fail_alike(box):
         ("env LD_PRELOAD=libm.so.6 true", "env"),
         ("env A=1 sudo true", "sudo"),
         ("su - someone", "su"),
+        ("timeout -s INT 1h nice env -i true", "env"),
+        ("nohup sudo -u gpuslice true /data/gpuslice", "sudo"),
+        ("sh -c 'cd /; exec sudo true'", "sudo"),
         ("su someone", None),
         ("env -u A B=1 true -i", None),
         ("sudo docker run image", None),
@@ -130,7 +134,7 @@ def test_a_new_slice_is_not_advised_where_it_would_fail_alike(box):
     ],
 )
 def test_a_command_that_drops_the_slice_is_warned_of_at_its_launch(box, stand_ins, line, culprit):
-    said = run(box, SIZE, *line.split(), env=stand_ins, check=True).stderr
+    said = run(box, SIZE, *shlex.split(line), env=stand_ins, check=True).stderr
     assert said.startswith(f"gpuslice: warning: {culprit} drops") if culprit else said == ""
 
 
@@ -235,3 +239,9 @@ def test_a_containers_process_that_ignores_the_preload_list_is_told_of(machine, 
     job = box.job("unshare", "--mount", "sh", "-ec", mount, "sh").init()
     assert f"process {job.pid} has escaped from the slice 'a'" in client.stderr.readline()
     assert job.pid in slices(box)["a"]["pids"]
+
+
+def test_an_engines_name_among_another_programs_arguments_means_nothing(box):
+    line = ("nice", "sh", "-c", 'echo "$@"; gpuslice-load --kernels=1', "sh", "docker", "run")
+    said = run(box, SIZE, *line, check=True).stdout
+    assert said.startswith("docker run\n") and CAPPED in said

@@ -91,7 +91,9 @@ def make_root(root: Path) -> None:
 class Workstation(Host):
     """Leaving its `with` block ends every process in it. `agent` is the agent's configuration."""
 
-    def __init__(self, gpus: str = "2x16GiB", agent: str = "", settings: Sequence[str] = ()) -> None:
+    def __init__(
+        self, gpus: str = "2x16GiB", agent: str = "", settings: Sequence[str] = ()
+    ) -> None:
         require_root()
         require(all((DEPS / path).exists() for path in NEEDED), "run tools/install-deps test")
         self._engines: set[tuple[str, int | None]] = set()

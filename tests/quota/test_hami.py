@@ -97,6 +97,8 @@ def test_a_process_without_limits_takes_those_of_a_job_only_while_that_runs(host
     first = limited.job(**{f"{LIMIT}_0": "1g"}).init()
     watcher = limited.job()
     assert watcher.ok("nvmlDeviceGetMemoryInfo", watcher.nvml_device(), Out("3Q"))[0] == GiB
+    assert limited.job(**{LIMIT: "8g"}).init().exit() == 0
+    assert "keeps to its own limits" in limited.stderr()
     second = limited.job().init()
     assert first.exit() == 0
     third = limited.job().init()

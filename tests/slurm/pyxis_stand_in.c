@@ -31,7 +31,9 @@ int slurm_spank_user_init(spank_t spank, int count, char** arguments) {
 
 static int write_to(const char* path, const char* format, unsigned id) {
   FILE* file = fopen(path, "w");
-  return file != NULL && fprintf(file, format, id) > 0 && fclose(file) == 0;
+  if (file == NULL) return 0;
+  fprintf(file, format, id);
+  return fclose(file) == 0;
 }
 
 int slurm_spank_task_init(spank_t spank, int count, char** arguments) {

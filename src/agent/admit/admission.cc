@@ -1,6 +1,9 @@
 // Taking requests in, and answering them. Which are granted is decided in admission_pass.cc.
 #include "agent/admit/admission.h"
 
+#include <linux/nsfs.h>
+#include <sys/ioctl.h>
+
 #include "agent/serve/report.h"
 #include "agent/state_files.h"
 #include "base/files.h"
@@ -14,15 +17,21 @@ std::string name_after(const std::string& command) {
   return parts.empty() ? "job" : printable(base_name(parts.front()).substr(0, 24));
 }
 
-// A slice's owner can stop its leader. A rootless container's first process may have one of its
-// user's subordinate IDs, but the runtime that started it has the user's own.
+// The user who made the process's user namespace, and so has every right over it.
+std::optional<uid_t> maker_of_namespace(const Process& process) {
+  const Fd space(open(fmt::format("/proc/{}/ns/user", process.pid).c_str(), O_RDONLY | O_CLOEXEC));
+  uid_t uid = 0;
+  if (!space || ioctl(space.get(), NS_GET_OWNER_UID, &uid) != 0) return std::nullopt;
+  return uid;
+}
+
+// A rootless container's first process may have one of its user's subordinate IDs.
 Process require_own_container(const Process& leader, const Peer& peer) {
   if (!leader.alive()) {
     throw Error(Code::kInvalid, "the agent cannot see the container's first process",
                 "run gpusliced in the PID namespace of the container's engine");
   }
-  const auto runtime = parent_of(leader);
-  if (peer.uid == 0 || leader.uid() == peer.uid || (runtime && runtime->uid() == peer.uid)) {
+  if (peer.uid == 0 || leader.uid() == peer.uid || maker_of_namespace(leader) == peer.uid) {
     return leader;
   }
   throw Error(Code::kDenied, "only root may hold a slice for another user's container");

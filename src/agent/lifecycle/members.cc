@@ -1,5 +1,7 @@
 #include "agent/lifecycle/members.h"
 
+#include <fmt/core.h>
+
 #include <memory>
 #include <mutex>
 #include <ranges>
@@ -17,8 +19,7 @@ bool is_older_than_its_job(const Process& process, const Slice& slice) {
 }
 
 bool is_in_its_container(const Process& process, const Slice& slice) {
-  return slice.is_a_containers &&
-         (process == slice.leader || is_mount_of(slice, mounted_slice_of(process)));
+  return slice.is_a_containers && is_mount_of(slice, mounted_slice_of(process));
 }
 
 // Every process, read once for all the stops that ask at about the same time. If each read /proc

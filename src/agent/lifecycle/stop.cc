@@ -18,16 +18,18 @@ bool wait_for_all(const std::set<Process>& members, Deadline deadline) {
                      [&](const Process& process) { return process.wait_until_gone(deadline); });
 }
 
-// pidfd_getfd gives the very descriptor, with its offset and its rights. Opening it again by name
-// is for a user's agent, to which Yama denies that call. Root could so write to a file that the
-// process may only read.
-Fd stderr_of(const Process& process) {
+// pidfd_getfd gives the very descriptor, with its offset and its rights. Linux before 5.6 lacks it,
+// and Yama denies it to a user's agent, so then the file is opened again. Root could so write to a
+// file that the process may only read, and therefore takes only one of the slice's owner.
+Fd stderr_of(const Process& process, uid_t owner) {
   constexpr long kPidfdGetfd = 438;
   Fd copy(static_cast<int>(syscall(kPidfdGetfd, process.watch().get(), STDERR_FILENO, 0)));
-  if (copy || geteuid() == 0) return copy;
-  Fd opened(open(fmt::format("/proc/{}/fd/2", process.pid).c_str(),
+  if (copy) return copy;
+  const Fd file(open(fmt::format("/proc/{}/fd/2", process.pid).c_str(), O_PATH | O_CLOEXEC));
+  const auto status = file ? status_of("", AT_EMPTY_PATH, file.get()) : std::nullopt;
+  if (!status || status->st_uid != owner || !process.alive()) return {};
+  return Fd(open(fmt::format("/proc/self/fd/{}", file.get()).c_str(),
                  O_WRONLY | O_APPEND | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
-  return process.alive() ? std::move(opened) : Fd();
 }
 
 }  // namespace
@@ -83,7 +85,7 @@ void tell_job(const Slice& slice, const Process& process, const std::string& tex
   const std::string line = fmt::format("gpuslice: {}\n", printable(text));
   std::set<FileIdentity> told;
   for (const Process& listener : {slice.leader.value_or(process), process}) {
-    const Fd stream = stderr_of(listener);
+    const Fd stream = stderr_of(listener, slice.uid);
     if (stream && told.insert(identity_of(stream)).second &&
         Deadline(1s).wait_for(stream.get(), POLLOUT)) {
       std::ignore = write(stream.get(), line.data(), line.size());

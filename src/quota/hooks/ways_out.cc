@@ -51,34 +51,100 @@ int change_user(uid_t effective, Ids... ids) {
   return reinterpret_cast<int (*)(Ids...)>(next.load())(ids...);
 }
 
+bool is_one_of(std::string_view word, std::initializer_list<std::string_view> list) {
+  return std::ranges::find(list, word) != list.end();
+}
+
+bool mentions(std::span<char*> arguments, std::initializer_list<std::string_view> words) {
+  return std::ranges::any_of(arguments, [&](const char* word) { return is_one_of(word, words); });
+}
+
 // `gpuslice run` gives a container the slice only if the engine is its own command. One that a
 // script starts is no descendant of the job, so the agent cannot tell whose it is.
-[[gnu::constructor]] void warn_of_container(int count, char** values) {
+void warn_of_container(const char* engine, std::span<char*> arguments) {
+  const auto has_its_slice = [](const char* word) {
+    return std::ranges::any_of(
+        std::array{ledger::kContainerSlice, ledger::kSliceVariable, "gpuslice.io/"},
+        [&](const char* mark) { return std::strstr(word, mark) != nullptr; });
+  };
+  if (!mentions(arguments, {"exec", "run", "start", "up"}) ||
+      std::ranges::any_of(arguments, has_its_slice)) {
+    return;
+  }
+  log(Level::kWarning,
+      "what %s starts is outside this slice, and has no limits unless it has a gpuslice.io device; "
+      "give it one, or make the engine the command of 'gpuslice run'",
+      engine);
+}
+
+// Takes the items from the one that has `first` to the one that has `last` out of a variable's
+// list. It works in place, since Go reads the strings that the process was started with.
+bool cut_from_list(const char* variable, char separator, const char* first, const char* last) {
+  char* const list = std::getenv(variable);
+  char* begin = list != nullptr ? std::strstr(list, first) : nullptr;
+  char* end = begin != nullptr ? std::strstr(begin, last) : nullptr;
+  if (end == nullptr) return false;
+  while (begin != list && begin[-1] != separator && (separator != ':' || begin[-1] != ' ')) --begin;
+  end += std::strlen(last);
+  if (*end != '\0') {
+    ++end;
+  } else if (begin != list) {
+    --begin;
+  }
+  std::memmove(begin, end, std::strlen(end) + 1);
+  return true;
+}
+
+// The words after it are the command's, which may have a -w of its own.
+bool is_image(const char* word) {
+  ledger::Text<PATH_MAX> inside;
+  std::snprintf(inside.data(), inside.size(), "%s/etc", word);
+  const std::string_view name = word;
+  return name.ends_with(".sif") || name.ends_with(".img") || std::strstr(word, "://") != nullptr ||
+         access(inside.data(), F_OK) == 0;
+}
+
+// The job's variables give Apptainer the slice's mounts (entry/apptainer.h).
+void prepare_apptainer(const char* engine, std::span<char*> arguments) {
+  if (!mentions(arguments.subspan(1), {"build", "exec", "run", "shell", "start", "test"})) return;
+  // The container has /etc/ld.so.preload instead. musl would refuse to start with this library.
+  constexpr const char* kLibrary = "libgpuslice-quota.so";
+  while (cut_from_list("LD_PRELOAD", ':', kLibrary, kLibrary)) continue;
+
+  // Apptainer makes no mount points in an image that it opens for writing, and would fail.
+  const auto verb =
+      std::ranges::find_if(arguments.subspan(1), [](const char* word) { return *word != '-'; });
+  const auto image = std::find_if(verb + 1, arguments.end(), is_image);
+  const bool is_building = std::string_view(*verb) == "build";
+  const bool is_writing =
+      is_building || mentions({verb, image}, {"-w", "--writable", "-fw", "-wf"});
+  for (const char* variable : {"APPTAINER_BINDPATH", "SINGULARITY_BINDPATH"}) {
+    if (is_writing)
+      cut_from_list(variable, ',', ":/etc/ld.so.preload:ro", "/run/gpuslice-slice/ledger:rw");
+  }
+  const char* binds = std::getenv(std::string_view(engine) == "apptainer" ? "APPTAINER_BINDPATH"
+                                                                          : "SINGULARITY_BINDPATH");
+  const bool has_mounts =
+      binds != nullptr && std::strstr(binds, ledger::kContainerSlice) != nullptr;
+  if (has_mounts || is_building) return;
+  log(Level::kWarning, "the limits of this slice will not hold in %s's container; %s", engine,
+      is_writing ? "use --writable-tmpfs or --overlay in place of --writable"
+                 : "keep what its BINDPATH variable had when the job started");
+}
+
+[[gnu::constructor]] void enter_engine(int count, char** values) {
   const std::span<char*> arguments(values, count);
   if (arguments.empty()) return;
   const char* program = arguments.front();
   for (const char* at = program; *at != '\0'; ++at) {
     if (*at == '/') program = at + 1;
   }
-  const auto is_one_of = [](std::string_view word, std::initializer_list<std::string_view> list) {
-    return std::ranges::find(list, word) != list.end();
-  };
-  if (!is_one_of(program, {"docker", "docker-compose", "nerdctl", "podman"})) return;
-  bool starts_one = false;
-  for (const char* word : arguments) {
-    if (std::strstr(word, ledger::kContainerSlice) != nullptr ||
-        std::strstr(word, "gpuslice.io/") != nullptr) {
-      return;
-    }
-    starts_one = starts_one || is_one_of(word, {"exec", "run", "start", "up"});
-  }
+  const bool is_apptainer = is_one_of(program, {"apptainer", "singularity"});
+  if (!is_apptainer && !is_one_of(program, {"docker", "docker-compose", "nerdctl", "podman"}))
+    return;
   const KeepErrno keep;
-  if (!starts_one || slice_directory() == nullptr) return;
-  log(Level::kWarning,
-      "what %s starts is outside this slice, so the limits will not hold for it; give the "
-      "container "
-      "a gpuslice.io device, or make '%s run' the command of 'gpuslice run'",
-      program, std::string_view(program) == "docker-compose" ? "docker" : program);
+  if (slice_directory() == nullptr) return;
+  is_apptainer ? prepare_apptainer(program, arguments) : warn_of_container(program, arguments);
 }
 
 }  // namespace
