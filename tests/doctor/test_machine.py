@@ -27,7 +27,7 @@ def test_a_sound_machine_passes_and_is_left_as_it_was(machine):
     result = doctor(sim)
     assert_well(result)
     topics = {one.split(":")[0] for one in findings(result, "ok")}
-    assert topics == {"paths", "permissions", "driver", "agent", "MPS", "compute mode"}
+    assert topics == {"paths", "permissions", "driver", "agent", "MPS", "compute mode", "limits"}
     assert "2 GPUs, CUDA 13.2" in result.stdout
     assert list(sim.state_dir.iterdir()) == []
     assert sim.inspect()["gpus"][0]["memory_peak"] == 0

@@ -49,6 +49,8 @@ def test_instances_are_listed_in_their_parents_place(divided):
         "gpu_instance": 1,
         "compute_instance": 0,
         "profile": "3g.40gb",
+        "device_nodes": [],  # There is no kernel module to list them.
+        "mps_clients": 25,
     }
     assert "\n0:2  MIG-" in box.run("gpuslice", "ls").stdout
     assert 'gpu="0:2"' in box.run("gpuslice", "metrics").stdout

@@ -178,7 +178,7 @@ def test_ctrl_c_ends_its_jobs(machine):
 def test_what_it_cannot_do_is_explained(machine):
     box = machine()
     for arguments, cause in {
-        "--only caps": "no check named 'caps'; choose from cap, view",
+        "--only caps": "no check named 'caps'; choose from cap, driver-cap",
         "--gpu 7": "there is no GPU '7'",
         "--duration 10ms": "--duration: '10ms' is not from 1s to 1h",
     }.items():

@@ -316,13 +316,14 @@ void DriverCapEnforcer::conclude(Group& group, const Failure& failure) {
   group.is_working = false;
   group.failures = failure ? group.failures + 1 : 0;
   group.next_check = node_.loop.in(failure ? kCapRetryInterval : kCapCheckInterval);
-  if (group.failures == 1 && group.served.empty())
+  if (failure && group.failures == 1 && group.served.empty())
     log("{}: {}", group.cgroup.directory, failure->cause());
   const Confirmations served = std::exchange(group.served, {});
   Failure unsaved;
   bool has_finished = false;
   for (RunningSlice* running : slices_in(group)) {
     const auto& cgroup = running->slice().cgroup;
+    if (!cgroup) continue;
     if (!failure && !cgroup->proven && awaits(served, running->slice())) {
       unsaved =
           failure_of([&] { running->amend([](Slice& slice) { slice.cgroup->proven = true; }); });
