@@ -139,7 +139,9 @@ std::variant<Offer, Obstacle> make_offer(const Demand& demand, Mode mode, const 
   const Bytes most = gpu_state.usable + gpu_state.unmanaged -
                      (mode == Mode::kOverlap ? gpu_state.mps_memory.value_or(0) : 0);
   if (grant.memory > most) {
-    return Obstacle{Code::kInvalid, false, fmt::format("can give at most {}", format_size(most))};
+    const char* because = gpu_state.has_hosts_memory ? " beside gpuslice.hostReserve" : "";
+    return Obstacle{Code::kInvalid, false,
+                    fmt::format("can give at most {}{}", format_size(most), because)};
   }
   if (!gpu_state.why_no_driver_cap.empty() && policy.capped && !demand.is_whole_gpu()) {
     return Obstacle{

@@ -58,3 +58,9 @@ def test_freed_memory_that_stays_counted_is_granted_again(machine):
     assert (job.try_alloc(59 * GiB), job.try_alloc(GiB)) == (0, OOM)
     box.job().init().alloc(20 * GiB)
     assert gpu(box)["memory_unmanaged"] // GiB == 20
+
+
+def test_memory_is_not_taken_for_stale_while_a_program_has_no_figure(machine):
+    box = machine(gpus="1x64GiB", unified="numa", nvml_figures="unavailable")
+    box.job().init().alloc(40 * GiB)
+    refusal(run(box, "--memory 50G"))

@@ -331,7 +331,8 @@ void Survey::account_for_the_rest_on(Findings& findings) {
     findings.unmanaged.push_back(std::move(program));
   }
   // Where freed memory can stay counted, what lasts in nobody's name is there for the taking.
-  const bool is_stale = findings.devices.front()->device().memory_kind == MemoryKind::kNumaNode;
+  const bool is_stale =
+      findings.devices.front()->device().memory_kind == MemoryKind::kNumaNode && figureless <= 0;
   findings.unmanaged_memory += findings.residue.lasting() - (is_stale ? covered : 0);
   findings.foreign_mps =
       std::any_of(reading.processes.begin(), reading.processes.end(), [&](const auto& process) {
