@@ -132,7 +132,7 @@ def waking() -> Iterator[Figure]:
         yield Figure(
             f"Waking {how}: added to the driver's, median ms", statistics.median(times), most=50
         )
-        yield Figure(f"Waking {how}: the most, ms", max(times))
+        yield Figure(f"Waking {how}: the most, ms", max(times), most=50)
 
 
 def high_priority() -> Iterator[Figure]:
@@ -189,6 +189,7 @@ def awake() -> Iterator[Figure]:
         def compare(label: str, added: dict[str, float], most: float) -> Iterator[Figure]:
             yield Figure(f"{label} added in a plain slice", added["plain"])
             yield Figure(f"{label} added in one that opted in", added["opted in"])
+            yield Figure("  over the plain slice's", added["opted in"] / added["plain"], most=2)
             if PEER:
                 yield Figure(
                     "  over what the peer adds", added["opted in"] / added["peer"], most=most

@@ -161,7 +161,8 @@ ENTRY(cuCheckpointProcessRestore, 12080, (int pid, const void* /*arguments*/)) {
     require(the_process != nullptr, kNotInitialized);  // No GPU here is in persistence mode.
     require(account.checkpoint != kFailed, kOperatingSystem);
     require(account.checkpoint == kCheckpointed, kIllegalState);
-    if (account.has_imported || !take_memory_back(machine, account)) {
+    if (account.has_imported || machine.take_failure(Knob::restore_failures) ||
+        !take_memory_back(machine, account)) {
       if (machine.get(Knob::restore_is_repeatable) == 0) account.checkpoint = kFailed;
       fail(account.has_imported ? kOperatingSystem : kOutOfMemory);
     }

@@ -33,6 +33,7 @@
   X(checkpoint_permission, "root|same_user|anybody", "root", "who may lock another process") \
   X(checkpoint_under_mps, "0|1", "0", "an MPS client can be locked") \
   X(checkpoint_failures, "NUMBER", "0", "so many of the next checkpoints fail") \
+  X(restore_failures, "NUMBER", "0", "so many of the next restores find too little memory") \
   X(restore_is_repeatable, "0|1", "0", "a restore that has failed can be tried again") \
   X(restore_loses_contents, "0|1", "0", "memory reads as zeros after a process restores itself")
 // clang-format on

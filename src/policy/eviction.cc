@@ -24,8 +24,9 @@ Tenants operator+(Tenants first, const Tenants& second) {
 
 bool yields_to(const Tenant& tenant, const Demand& demand, const Policy& policy) {
   const Tenant::Suspending& can = tenant.suspending;
+  const bool is_idle = can.idle && (demand.priority >= tenant.priority || *can.idle >= can.caution);
   return can.is_possible &&
-         (can.idle || tenant.priority < demand.priority ||
+         (is_idle || tenant.priority < demand.priority ||
           (can.has_had_its_turn && policy.is_owed_a_turn && tenant.priority == demand.priority));
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <optional>
 #include <string>
@@ -22,9 +23,11 @@ struct Tenant {
   struct Suspending {
     bool is_under_way = false;
     bool is_possible = false;
-    // These two are only for a job that wakes on demand.
+    // The rest are only for a job that wakes on demand.
+    bool takes_turns = false;
     std::optional<Milliseconds> idle;  // once that is long enough for it to give up its room
     bool has_had_its_turn = false;
+    Milliseconds caution{};  // It goes for a lower priority only once it has been idle so long too.
   };
 
   SliceId id = 0;
@@ -59,6 +62,8 @@ struct Reservation {
   Bytes spare_memory = 0;  // what others may still take
   Compute spare_compute = 0;
   Priority priority = Priority::kNormal;  // It does not keep out a higher one.
+  // A job that wakes has a call waiting, and the holder may have days to wait.
+  bool keeps_out_wakers = false;
 
   void draw_down(const Tenant& newcomer) {
     spare_memory -= newcomer.memory;
@@ -79,6 +84,7 @@ struct GpuState {
   std::optional<std::string> drained;  // why an administrator has taken it out of service
   bool is_excluded = false;            // and that is the configuration's doing, so it will last
 
+  bool has_hosts_memory = false;
   bool exclusive = false;  // An administrator has allowed it one context at a time.
 
   std::optional<MpsPresence> mps;
@@ -89,7 +95,6 @@ struct GpuState {
 
   std::optional<Reservation> reservation;
   std::optional<GpuUuid> parent;  // of a MIG instance
-  bool has_hosts_memory = false;
   std::string why_no_driver_cap;  // only where the configuration requires one
 
   template <typename Amount>
@@ -127,7 +132,10 @@ struct Policy {
   // been made there since does not turn it out.
   std::vector<GpuUuid> admitted_to;
   bool may_use_drained = false;  // for a job that began there, and may finish there
-  bool is_owed_a_turn = false;   // It wakes on demand, and has waited long enough.
+  // What a suspended job holds, where its size follows the GPU's.
+  std::map<GpuUuid, Bytes> least_memory;
+  bool is_waking = false;       // It is a suspended job that wakes on demand.
+  bool is_owed_a_turn = false;  // And it has waited long enough.
 };
 
 }  // namespace gpuslice

@@ -167,7 +167,10 @@ std::variant<Offer, Obstacle> make_offer(const Demand& demand, Mode mode, const 
   const bool only_just_misses = grant.memory > free && grant.memory - free <= usable / 100 &&
                                 grant.memory - free <= grant.memory / 10;
   if (!demand.memory && only_just_misses) grant.memory = free;
-  if (grant.memory > free) return Obstacle{.text = describe_free(free, gpu_state)};
+  const auto least = policy.least_memory.find(gpu_state.gpu);
+  if (grant.memory > free || (least != policy.least_memory.end() && least->second > grant.memory)) {
+    return Obstacle{.text = describe_free(free, gpu_state)};
+  }
 
   if (const Compute left = kWholeGpu - gpu_state.sum(&Tenant::compute); grant.compute > left) {
     return Obstacle{.text = fmt::format("has {} of its compute free", format_compute(left))};
@@ -177,6 +180,7 @@ std::variant<Offer, Obstacle> make_offer(const Demand& demand, Mode mode, const 
   }
   if (const auto& kept = gpu_state.reservation;
       kept && kept->holder != policy.ticket && demand.priority <= kept->priority &&
+      (!policy.is_waking || kept->keeps_out_wakers) &&
       std::ranges::count(policy.admitted_to, gpu_state.gpu) == 0 &&
       (grant.memory > kept->spare_memory || grant.compute > kept->spare_compute)) {
     return Obstacle{.text =

@@ -30,9 +30,21 @@ bool could_use(const Waiter& waiter, const GpuState& gpu_state,
          would_fit_if_empty(waiter, gpu_state);
 }
 
+// Whether the waiter is a sleeper that has only other sleepers in its way, whose turns will end.
+bool waits_only_for_turns(const Waiter& waiter, GpuState gpu_state) {
+  std::erase_if(gpu_state.tenants, [&](const Tenant& tenant) {
+    const Tenant::Suspending& can = tenant.suspending;
+    return can.is_under_way || (can.takes_turns && tenant.priority <= waiter.demand.priority);
+  });
+  gpu_state.reservation.reset();
+  return waiter.policy.is_waking && std::holds_alternative<Offer>(make_offer(
+                                        waiter.demand, mode_of(waiter), gpu_state, waiter.policy));
+}
+
 Reservation reservation_for(const Waiter& holder, SliceId kept_since, const GpuState& gpu_state) {
   Reservation kept{holder.policy.ticket, holder.name, kept_since};
   kept.priority = holder.demand.priority;
+  kept.keeps_out_wakers = waits_only_for_turns(holder, gpu_state);
   // Where the trouble is who is there and not how much they hold, nothing is to spare.
   const auto offer = make_offer(holder.demand, mode_of(holder), gpu_state, holder.policy);
   if (const auto* obstacle = std::get_if<Obstacle>(&offer);

@@ -8,9 +8,17 @@ import subprocess
 
 import pytest
 from support import GiB, MiB, Out, require_root, wait_until
-from support.agent import Agent, agent_pid, call, hold, kill, run, slices
+from support.agent import Agent, agent_pid, call, hold, kill, run, slices, start
 
 UNAVAILABLE = 46
+# What a library has from cuGetExportTable is like this: the address of the driver itself.
+PRIVATE_CALL = """
+libc = ctypes.CDLL(None)
+libc.dlvsym.restype = ctypes.c_void_p
+dlsym = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)(
+    libc.dlvsym(None, b"dlsym", b"GLIBC_2.34"))
+private = ctypes.CFUNCTYPE(ctypes.c_int)(dlsym(library("cu")._handle, b"cuCtxSynchronize"))
+"""
 
 
 def sleeper(box, options="--suspendable", **how):
@@ -81,13 +89,8 @@ def test_a_call_wakes_the_job_however_it_reaches_the_driver(machine):
     box = machine()
     job = sleeper(box, "--suspend-idle 50ms")
     read = Out("B"), job.address, 1
-    # What a library has from cuGetExportTable is like this: the address of the driver itself.
+    job.eval(PRIVATE_CALL)
     job.eval("""
-libc = ctypes.CDLL(None)
-libc.dlvsym.restype = ctypes.c_void_p
-dlsym = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)(
-    libc.dlvsym(None, b"dlsym", b"GLIBC_2.34"))
-private = ctypes.CFUNCTYPE(ctypes.c_int)(dlsym(library("cu")._handle, b"cuCtxSynchronize"))
 copy = find("cuMemcpyDtoH", version=12000)
 from concurrent.futures import ThreadPoolExecutor""")
     ways = [
@@ -104,6 +107,17 @@ from concurrent.futures import ThreadPoolExecutor""")
         displace(box)
         assert way(), number
     assert listed(box)["suspensions"] == len(ways)
+
+
+def test_a_private_call_that_is_made_during_the_checkpoint_wakes_the_job(machine):
+    box = machine(checkpoint_time="1s")
+    job = sleeper(box, "--suspend-idle 50ms")
+    job.eval(PRIVATE_CALL)
+    other = start(box, "--memory 12G --mode isolated --wait")
+    wait_until(lambda: checkpoints(box), "the lock")
+    job.send("private()")
+    assert other.exit() == 0
+    assert job.receive() == 0
 
 
 def test_arguments_pass_through_the_gate_unchanged(machine):
@@ -201,18 +215,12 @@ def test_too_little_host_memory_is_a_refusal(machine, tmp_path):
 
 
 def test_a_failed_restore_fails_the_jobs_calls_and_hangs_nothing(machine):
-    box = machine()
+    box = machine(restore_failures=1)
     job = sleeper(box)
     box.run("gpuslice", "suspend", "job", check=True)
     job.start("cuCtxSynchronize")
-    # An outside program takes the room between the agent's last look and the restore.
-    os.kill(job.pid, signal.SIGSTOP)
-    resume = box.popen("gpuslice", "resume", "job", stderr=subprocess.PIPE)
-    wait_until(lambda: listed(box)["state"] == "resuming", "the order to come back")
-    box.job().init().alloc(15 * GiB)
-    os.kill(job.pid, signal.SIGCONT)
+    assert "could not bring process" in box.run("gpuslice", "resume", "job").stderr
     assert job.receive() == (UNAVAILABLE,)
-    assert "could not bring process" in resume.communicate(timeout=60)[1]
     assert "CUDA error 2" in listed(box)["warnings"][0]
 
 

@@ -97,6 +97,13 @@ TEST_F(EvictionTest, ABusyJobGivesATurnOnlyToOneThatIsOwedIt) {
   EXPECT_EQ(victims_for(wanting(80), {.is_owed_a_turn = true}), SliceIds{1});
 }
 
+TEST_F(EvictionTest, AGpuWithOnlyTheHostsMemoryTakesNoSuspendableJob) {
+  gpu_states_[0].has_hosts_memory = true;
+  const Placement placement = place({.memory = kGiB, .suspendable = true}, gpu_states_, {});
+  ASSERT_TRUE(std::holds_alternative<Refusal>(placement));
+  EXPECT_FALSE(std::get<Refusal>(placement).may_pass);
+}
+
 // Against every subset, with memory and compute both short.
 TEST_F(EvictionTest, NoFewerWouldDo) {
   std::mt19937 random(1);

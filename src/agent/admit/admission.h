@@ -94,6 +94,7 @@ class Admission {
   std::optional<Refusal> check_user_limit(const Pending& pending, const Plan& plan);
   void check_priority(const Pending& pending) const;
   bool make_way_for(Ticket ticket, std::vector<GpuState>& gpu_states);
+  Error with_who_cannot_go(const Error& refusal, const Demand& demand) const;
   void hold_room(Ticket ticket, const Plan& plan, Awaits awaits, std::string reason,
                  std::vector<GpuState>& gpu_states);
   void prepare_and_grant(Ticket ticket, const Plan& plan, std::vector<GpuState>& gpu_states);

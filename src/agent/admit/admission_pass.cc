@@ -222,10 +222,12 @@ Queue::Verdict Admission::try_one(Ticket ticket, std::vector<GpuState>& gpu_stat
   const auto& [error, may_pass] = *refusal;
   if (!may_pass) throw Error(error);
   if (!is_queued) {
-    if (!request.wait) throw Error(error);
-    throw Error(error.code(),
-                fmt::format("gave up after {}: {}", format_duration(*request.wait), error.cause()),
-                "wait longer, or change the request");
+    const Error refused = plan == nullptr ? with_who_cannot_go(error, request.demand) : error;
+    if (!request.wait) throw Error(refused);
+    throw Error(
+        error.code(),
+        fmt::format("gave up after {}: {}", format_duration(*request.wait), refused.cause()),
+        "wait longer, or change the request");
   }
   keep_waiting(ticket, error.cause());
   if (plan == nullptr) waiters_.push_back(waiter);  // One held back by a limit has no use for room.
@@ -245,6 +247,19 @@ void Admission::check_priority(const Pending& pending) const {
   }
 }
 
+// Names a job that would have given way, if it could be suspended.
+Error Admission::with_who_cannot_go(const Error& refusal, const Demand& demand) const {
+  for (const RunningSlice& running : slices_) {
+    if (running.slice().priority >= demand.priority && !running.idle_time_over_threshold())
+      continue;
+    if (const auto trouble = running.trouble_with_suspending()) {
+      return {refusal.code(), fmt::format("{}, and {}", refusal.cause(), *trouble),
+              refusal.next_step()};
+    }
+  }
+  return refusal;
+}
+
 // Has other jobs suspended, if that is all that the request needs.
 bool Admission::make_way_for(Ticket ticket, std::vector<GpuState>& gpu_states) {
   Pending& pending = pending_.at(ticket);
@@ -255,10 +270,10 @@ bool Admission::make_way_for(Ticket ticket, std::vector<GpuState>& gpu_states) {
   std::optional<Eviction> eviction =
       is_entitled ? make_way(request.demand, gpu_states, policy_for(ticket)) : std::nullopt;
   if (!eviction || check_user_limit(pending, eviction->plan)) return false;
+  const Failure failure = failure_of([&] { suspender_.evict(eviction->victims, request.name); });
+  log_failure(failure);
+  if (failure) return false;
   for (const Victim& victim : eviction->victims) {
-    const Failure failure = failure_of([&] { suspender_.evict(victim, request.name); });
-    log_failure(failure);
-    if (failure) return false;
     for (GpuState& gpu_state : gpu_states) {
       for (Tenant& tenant : gpu_state.tenants) {
         if (tenant.id == victim.id) tenant.suspending = {.is_under_way = true};

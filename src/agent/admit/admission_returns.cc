@@ -23,7 +23,7 @@ class Nobody final : public Caller {
 
 // A whole GPU is asked for as one again, since what is usable there drifts.
 Request request_to_return(const Slice& slice) {
-  Demand demand{.mode = slice.mode, .priority = slice.priority};
+  Demand demand{.mode = slice.mode, .priority = slice.priority, .suspend_idle = slice.suspend_idle};
   bool are_alike = true;
   for (const Grant& grant : slice.grants) {
     demand.gpus.push_back(grant.gpu.text);
@@ -68,9 +68,12 @@ void Admission::enrol_returns() {
 
 void Admission::describe_return(const Return& returning, Policy& policy) const {
   const RunningSlice& running = *slices_.find(returning.slice);
+  for (std::size_t i = 0; running.slice().whole && i < running.occupancy.size(); ++i) {
+    policy.least_memory[running.slice().grants[i].gpu] = running.occupancy[i].charged;
+  }
   policy.may_use_drained = true;
-  policy.is_owed_a_turn =
-      running.slice().suspend_idle && loop_.since(returning.asked_at) >= kWaitForTurn;
+  policy.is_waking = running.slice().suspend_idle.has_value();
+  policy.is_owed_a_turn = policy.is_waking && loop_.since(returning.asked_at) >= kWaitForTurn;
 }
 
 void Admission::grant_return(Ticket ticket, const Plan& plan, std::vector<GpuState>& gpu_states) {

@@ -32,16 +32,32 @@ class Residence {
     observed_at_ = now;
   }
 
+  void note_left(Moment now) {
+    left_at_ = now;
+    setback_.clear();
+    respite_ = {};
+  }
   // It has been given room again, after the slice `newest`.
-  void note_admitted(SliceId newest) { returned_ = newest; }
+  void note_admitted(Moment now, SliceId newest) {
+    away_ = std::chrono::floor<Milliseconds>(now - left_at_);
+    returned_ = newest;
+  }
   // `trip` is how long the driver took to move it out and in.
   void note_back(Moment now, Milliseconds trip) {
     worked_at_ = arrived_at_ = now;
     trip_ = trip;
+    const Milliseconds worthwhile = kTurnOverTrip * trip;
+    caution_ = away_ < worthwhile ? backed_off(caution_, worthwhile) : 0ms;
   }
   // A suspension has failed, and another soon would only stall the job again.
-  void spare(Moment now) { spared_until_ = now + kRespite; }
+  void note_setback(Moment now, std::string why) {
+    respite_ = backed_off(respite_, kFirstRespite);
+    spared_until_ = now + respite_;
+    setback_ = std::move(why);
+  }
 
+  const std::string& setback() const { return setback_; }  // of its last suspension, if that failed
+  Milliseconds caution() const { return caution_; }        // as in Tenant::Suspending
   SliceId returned() const { return returned_; }
   Milliseconds idle_time(Moment now) const {
     return std::chrono::floor<Milliseconds>(now - std::min(now, worked_at()));
@@ -58,16 +74,25 @@ class Residence {
   bool is_spared(Moment now) const { return now < spared_until_; }
 
  private:
-  static constexpr Milliseconds kRespite = 30s;
+  static constexpr Milliseconds kFirstRespite = 30s;
+  static constexpr Milliseconds kLongestBackOff = 10min;
   static constexpr int kTurnOverTrip = 4;
 
+  static Milliseconds backed_off(Milliseconds last, Milliseconds first) {
+    return std::min(std::max(2 * last, first), kLongestBackOff);
+  }
   Moment worked_at() const { return worked_at_ == Moment() ? arrived_at_ : worked_at_; }
 
   Moment arrived_at_;
   Moment observed_at_;
   Moment worked_at_;
   Moment spared_until_;
+  Moment left_at_;
+  Milliseconds away_{};
   Milliseconds trip_{};
+  Milliseconds caution_{};
+  Milliseconds respite_{};
+  std::string setback_;
   SliceId returned_ = 0;
   std::optional<std::uint64_t> turnover_;
   std::size_t process_count_ = 0;

@@ -134,7 +134,6 @@ std::optional<Error> RunningSlice::why_not_suspendable() const {
   if (!slice().suspendable) {
     return because("it did not opt in", "start it with --suspendable or --suspend-idle");
   }
-  if (slice().grants.front().gpu.is_instance()) return because("it is on a MIG instance");
   if (record_.stopping) return because("it is being stopped", "see 'gpuslice ls'");
   if (!ledger_ || ledger_is_removed || !usage_.intact)
     return because("its ledger is gone or damaged");
@@ -153,6 +152,12 @@ std::optional<Error> RunningSlice::why_not_suspendable() const {
   return std::nullopt;
 }
 
+std::optional<std::string> RunningSlice::trouble_with_suspending() const {
+  if (!slice().suspendable || record_.stopping || !holds_room()) return std::nullopt;
+  if (const auto error = why_not_suspendable()) return error->cause();
+  return residence.setback().empty() ? std::nullopt : std::optional(residence.setback());
+}
+
 std::optional<Milliseconds> RunningSlice::idle_time_over_threshold() const {
   const auto& threshold = slice().suspend_idle;
   if (!threshold || !context_.loop.has_reached(residence.idle_at(*threshold))) return std::nullopt;
@@ -165,10 +170,13 @@ Tenant::Suspending RunningSlice::how_it_yields() const {
   if (!slice().suspendable || !holds_room() || residence.is_spared(now) || why_not_suspendable()) {
     return {};
   }
-  if (suspension() || !slice().suspend_idle) return {.is_possible = true};
+  if (suspension() || !slice().suspend_idle)
+    return {.is_possible = true, .takes_turns = slice().suspend_idle.has_value()};
   return {.is_possible = true,
+          .takes_turns = true,
           .idle = idle_time_over_threshold(),
-          .has_had_its_turn = residence.has_had_its_turn(memory_charged(), now)};
+          .has_had_its_turn = residence.has_had_its_turn(memory_charged(), now),
+          .caution = residence.caution()};
 }
 
 void RunningSlice::give_order(ledger::Goal goal) {

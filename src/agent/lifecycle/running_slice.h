@@ -73,6 +73,8 @@ class RunningSlice {
   std::int64_t suspensions() const { return record_.suspensions; }
   double suspended_seconds() const;
   std::optional<Error> why_not_suspendable() const;
+  // For a job that opted in: why it cannot go, or did not the last time.
+  std::optional<std::string> trouble_with_suspending() const;
   std::optional<Milliseconds> idle_time_over_threshold() const;
 
   ledger::Order order() const { return order_; }

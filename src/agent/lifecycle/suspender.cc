@@ -20,10 +20,25 @@ const ProcessUsage* any_process(const RunningSlice& running, const Predicate& ma
   return found != running.attached().end() ? &*found : nullptr;
 }
 
-// One that is not done with the order in force.
+bool has_memory(const ProcessUsage& process) {
+  return process.memory != decltype(process.memory){};
+}
+
+// One that is not done with the order in force, which is to halt or to leave. A process that is
+// away need not answer: it says that it is returning before it looks at the order a last time.
 const ProcessUsage* laggard_of(const RunningSlice& running) {
   return any_process(running, [&](const ProcessUsage& process) {
-    return process.answer.order != running.order() || process.answer.is_final == 0;
+    const ledger::Answer& answer = process.answer;
+    return answer.stance != Stance::kAway &&
+           (answer.order != running.order() || answer.is_final == 0);
+  });
+}
+
+// One that is away and has not heard the order in force, as when it has been stopped by a signal.
+const ProcessUsage* unheeding_process_of(const RunningSlice& running) {
+  return any_process(running, [&](const ProcessUsage& process) {
+    return process.answer.stance == Stance::kAway && process.answer.order != running.order() &&
+           has_memory(process);
   });
 }
 
@@ -33,9 +48,19 @@ const ProcessUsage* failed_process_of(const RunningSlice& running) {
   });
 }
 
-bool is_off_its_gpus(const ProcessUsage& process) {
+bool must_be_restored(const ProcessUsage& process) {
   const Stance stance = process.answer.stance;
-  return stance == Stance::kLeaving || stance == Stance::kAway || stance == Stance::kReturning;
+  return has_memory(process) &&
+         (stance == Stance::kLeaving || stance == Stance::kAway || stance == Stance::kReturning);
+}
+
+Bytes memory_to_copy(const RunningSlice& running) {
+  Bytes sum = 0;
+  for (const ProcessUsage& process : running.attached()) {
+    if (process.answer.stance == Stance::kAway) continue;
+    for (const std::uint64_t bytes : process.memory) sum += static_cast<Bytes>(bytes);
+  }
+  return sum;
 }
 
 bool is_leaving_its_gpus(const RunningSlice& running) {
@@ -59,7 +84,8 @@ std::optional<Error> setback_of(const RunningSlice& running, Milliseconds waited
   }
   for (const ProcessUsage& process : running.attached()) {
     const bool has_heard = process.answer.order == running.order();
-    if (has_heard && process.answer.is_final != 0) continue;
+    if ((has_heard && process.answer.is_final != 0) || process.answer.stance == Stance::kAway)
+      continue;
     const bool is_halting = has_heard && process.answer.stance == Stance::kHalting;
     const bool is_moving =
         process.answer.stance == Stance::kLeaving || process.answer.stance == Stance::kReturning;
@@ -112,7 +138,7 @@ Suspender::Suspender(Loop& loop, RunningSlices& slices, MeasureHost measure_host
       wake_(std::move(wake)) {}
 
 Suspender::Move& Suspender::move_of(const RunningSlice& running) {
-  return moves_.try_emplace(running.slice().id, Move{loop_.now()}).first->second;
+  return moves_.try_emplace(running.slice().id, Move{loop_.now(), ++parties_}).first->second;
 }
 
 void Suspender::give(RunningSlice& running, Goal goal) {
@@ -140,17 +166,22 @@ void Suspender::suspend(RunningSlice& running, const CallerPtr& caller) {
   wake_();
 }
 
-void Suspender::evict(const Victim& victim, const std::string& for_whom) {
-  RunningSlice& running = *slices_.find(victim.id);
-  begin(running, /*until_resumed=*/false,
-        fmt::format("for {}{}", for_whom, victim.is_idle ? ", since it is idle" : ""));
-  move_of(running).is_for_idleness = victim.is_idle;
+void Suspender::evict(const std::vector<Victim>& victims, const std::string& for_whom) {
+  const std::uint64_t party = ++parties_;
+  for (const Victim& victim : victims) {
+    RunningSlice& running = *slices_.find(victim.id);
+    begin(running, /*until_resumed=*/false,
+          fmt::format("for {}{}", for_whom, victim.is_idle ? ", since it is idle" : ""));
+    move_of(running).party = party;
+    move_of(running).is_for_idleness = victim.is_idle;
+  }
 }
 
 void Suspender::begin(RunningSlice& running, bool until_resumed, const std::string& why) {
   running.store_suspension(SliceState::kSuspending, until_resumed);
   log("{}: suspending, {}", running.slice().name, why);
   Move& move = move_of(running);
+  move.party = ++parties_;
   move.is_for_idleness = false;
   move.all_away_at.reset();
   if (running.order().goal() == Goal::kRun) {
@@ -192,57 +223,92 @@ void Suspender::go_on_suspending(RunningSlice& running) {
   const bool can_be_called_off = goal == Goal::kHalt || !running.usage().intact;
   std::optional<Error> setback = can_be_called_off ? running.why_not_suspendable() : std::nullopt;
   if (!setback) setback = setback_of(running, loop_.since(move_of(running).step_began));
-  if (setback) {
-    running.residence.spare(loop_.now());
-    return turn_back(running, *setback);
-  }
+  if (setback) return fail(running, *setback);
   goal == Goal::kHalt ? await_halt(running) : await_departure(running);
 }
 
+std::vector<RunningSlice*> Suspender::halting_with(const RunningSlice& running) {
+  std::vector<RunningSlice*> party;
+  for (RunningSlice& other : slices_) {
+    if (!other.is(SliceState::kSuspending) || is_leaving_its_gpus(other)) continue;
+    if (move_of(other).party == move_of(running).party) party.push_back(&other);
+  }
+  return party;
+}
+
 void Suspender::await_halt(RunningSlice& running) {
-  const Move& move = move_of(running);
-  if (move.is_for_idleness && !running.idle_time_over_threshold()) {
+  if (move_of(running).is_for_idleness && !running.idle_time_over_threshold()) {
     return turn_back(running, cannot_suspend(running, "it is at work again", Code::kUnavailable));
   }
-  if (laggard_of(running) == nullptr && !move.is_measuring_host) measure_host(running);
+  const std::vector<RunningSlice*> party = halting_with(running);
+  const auto has_halted = [](const RunningSlice* one) {
+    return one->order().goal() == Goal::kHalt && one->has_read_answers() &&
+           laggard_of(*one) == nullptr;
+  };
+  // The last to be looked at goes on for all, since the others have then had their say.
+  if (party.back() == &running && std::ranges::all_of(party, has_halted) &&
+      !move_of(running).is_measuring_host) {
+    measure_host(running, party);
+  }
 }
 
 // Only now, since a job that has halted takes no more of a GPU's memory.
-void Suspender::measure_host(RunningSlice& running) {
-  const auto room = std::make_shared<HostRoom>();
-  const auto measure = [room, how = measure_host_, processes = running.known_processes()] {
-    *room = how(processes);
+void Suspender::measure_host(RunningSlice& running, const std::vector<RunningSlice*>& party) {
+  std::vector<std::vector<Process>> processes;
+  processes.reserve(party.size() + 1);
+  for (const RunningSlice* one : party) processes.push_back(one->known_processes());
+  processes.emplace_back();  // for the host alone
+  const auto rooms = std::make_shared<std::vector<HostRoom>>();
+  const auto measure = [rooms, how = measure_host_, processes] {
+    std::ranges::transform(processes, std::back_inserter(*rooms), how);
   };
-  const auto act = [this, room, id = running.slice().id,
+  const auto act = [this, rooms, party, coming = memory_on_its_way(), id = running.slice().id,
                     order = running.order()](const Failure& failure) {
     RunningSlice* halted = slices_.find(id);
-    if (halted == nullptr || !halted->suspension()) return;
+    if (halted == nullptr || !halted->suspension()) return wake_();
     move_of(*halted).is_measuring_host = false;
-    if (!halted->is(SliceState::kSuspending) || halted->order() != order) return wake_();
-    if (!failure) return log_failure(failure_of([&] { leave_if_host_has_room(*halted, *room); }));
-    halted->residence.spare(loop_.now());
-    turn_back(*halted, cannot_suspend(*halted, failure->cause(), failure->code()));
+    if (halted->order() != order || halting_with(*halted) != party) return wake_();
+    if (failure) return fail(*halted, cannot_suspend(*halted, failure->cause(), failure->code()));
+    log_failure(failure_of(
+        [&] { leave_if_host_has_room(party, *rooms, std::max(coming, memory_on_its_way())); }));
   };
   move_of(running).is_measuring_host = true;
   loop_.in_background(measure, act);
 }
 
-void Suspender::leave_if_host_has_room(RunningSlice& running, const HostRoom& room) {
-  const Bytes needed = running.memory_charged();
-  if (needed > 0 && needed + kHostMargin > room.free) {
-    running.residence.spare(loop_.now());
+Bytes Suspender::memory_on_its_way() const {
+  Bytes sum = 0;
+  for (const RunningSlice& running : slices_) {
+    if (is_leaving_its_gpus(running)) sum += running.memory_charged();
+  }
+  return sum;
+}
+
+// `rooms` has one for each job, and then the host's. They may not show what other jobs were copying
+// meanwhile, which is `coming`. If that matters, a later round measures again.
+void Suspender::leave_if_host_has_room(const std::vector<RunningSlice*>& party,
+                                       const std::vector<HostRoom>& rooms, Bytes coming) {
+  bool must_wait = false;
+  for (const HostRoom& room : rooms) {
+    Bytes needed = 0;
+    RunningSlice* largest = nullptr;
+    for (std::size_t i = 0; i < party.size(); ++i) {
+      if (room.where != rooms[i].where && room.where != rooms.back().where) continue;
+      needed += memory_to_copy(*party[i]);
+      if (largest == nullptr || memory_to_copy(*party[i]) > memory_to_copy(*largest))
+        largest = party[i];
+    }
+    if (needed == 0) continue;
+    must_wait = must_wait || needed + coming + kHostMargin > room.free;
+    if (needed + kHostMargin <= room.free) continue;
     const std::string why = fmt::format(
-        "it needs {} of host memory and {} to spare, and {} has {} free", format_size(needed),
-        format_size(kHostMargin), room.where, format_size(room.free));
-    return turn_back(running, cannot_suspend(running, why, Code::kNoCapacity));
+        "{} {} of host memory and {} to spare, and {} has {} free",
+        needed > memory_to_copy(*largest) ? "with those that must go too it needs" : "it needs",
+        format_size(needed), format_size(kHostMargin), room.where, format_size(room.free));
+    return fail(*largest, cannot_suspend(*largest, why, Code::kNoCapacity));
   }
-  // What other jobs are copying now may not show yet. If that matters, a later round measures
-  // again.
-  Bytes coming = 0;
-  for (const RunningSlice& other : slices_) {
-    if (is_leaving_its_gpus(other)) coming += other.memory_charged();
-  }
-  if (needed == 0 || needed + coming + kHostMargin <= room.free) give(running, Goal::kLeave);
+  if (must_wait) return;
+  for (RunningSlice* one : party) give(*one, Goal::kLeave);
 }
 
 void Suspender::await_departure(RunningSlice& running) {
@@ -258,6 +324,7 @@ void Suspender::await_departure(RunningSlice& running) {
   }
   move.trip = loop_.since(move.step_began);
   running.note_suspension(SliceState::kSuspended);
+  running.residence.note_left(loop_.now());
   on_suspended_(running);
   const std::string note = fmt::format("{}: suspended, with {} in host memory",
                                        running.slice().name, format_size(running.memory_charged()));
@@ -267,10 +334,17 @@ void Suspender::await_departure(RunningSlice& running) {
   }
 }
 
-// The slice has kept its room, so it needs no admission.
+void Suspender::fail(RunningSlice& running, const Error& why) {
+  running.residence.note_setback(loop_.now(), why.cause());
+  turn_back(running, why);
+}
+
+// The slice has kept its room, so it needs no admission. Those that were to go with it would now
+// go for nothing.
 void Suspender::turn_back(RunningSlice& running, const Error& why) {
   log("{}", why.cause());
   running.note_suspension(SliceState::kResuming);
+  for (RunningSlice* other : halting_with(running)) other->note_suspension(SliceState::kResuming);
   for (const CallerPtr& caller : std::exchange(move_of(running).suspenders, {})) caller->fail(why);
   wake_();
 }
@@ -293,6 +367,7 @@ bool Suspender::wants_room(const RunningSlice& running) const {
   const auto move = moves_.find(running.slice().id);
   const auto is_there = [](const Resumer& resumer) { return resumer.caller->is_connected(); };
   if (move != moves_.end() && std::ranges::any_of(move->second.resumers, is_there)) return true;
+  if (unheeding_process_of(running) != nullptr) return false;
   const bool is_calling = any_process(running, &ProcessUsage::is_calling) != nullptr;
   // A job that is told to end may need its GPU to save its work, or only to get through exit().
   if (running.state() == SliceState::kStopping) return is_calling;
@@ -328,7 +403,7 @@ void Suspender::admit(RunningSlice& running, const Plan& plan) {
     });
   }
   running.store_suspension(SliceState::kResuming, /*until_resumed=*/false);
-  running.residence.note_admitted(slices_.next_id());
+  running.residence.note_admitted(loop_.now(), slices_.next_id());
   Move& move = move_of(running);
   move.waiting_for.clear();
   for (const Resumer& resumer : move.resumers) {
@@ -363,9 +438,6 @@ void Suspender::restore_if_there_is_room(RunningSlice& running,
   // that the driver has yet to free.
   const bool is_intact = running.usage().intact;
   if (is_intact && running.order().goal() == Goal::kLeave && laggard_of(running) != nullptr) return;
-  const auto must_be_restored = [](const ProcessUsage& process) {
-    return is_off_its_gpus(process) && process.memory != decltype(process.memory){};
-  };
   if (!is_intact || any_process(running, must_be_restored) != nullptr) {
     if (const auto hitch = why_not_free(running, gpu_states)) {
       move.waiting_for = *hitch;
@@ -379,7 +451,18 @@ void Suspender::restore_if_there_is_room(RunningSlice& running,
 }
 
 void Suspender::await_return(RunningSlice& running) {
-  if (any_process(running, is_off_its_gpus) != nullptr) return;
+  if (const ProcessUsage* deaf = unheeding_process_of(running);
+      deaf != nullptr && loop_.since(move_of(running).step_began) >= kTimeToHear) {
+    // It would hold its room for nothing, and restore on figures that have long been outdated.
+    const std::string why =
+        fmt::format("process {} does not answer, and may be stopped", deaf->pid);
+    begin(running, /*until_resumed=*/false, "since " + why);
+    for (const Resumer& resumer : std::exchange(move_of(running).resumers, {})) {
+      resumer.caller->fail(Error(Code::kTimeout, why, "let it go on, and the job comes back"));
+    }
+    return;
+  }
+  if (any_process(running, must_be_restored) != nullptr) return;
   const Move move = std::move(move_of(running));
   moves_.erase(running.slice().id);
   running.note_suspension(std::nullopt);
@@ -418,6 +501,10 @@ std::optional<std::string> Suspender::what_keeps(const RunningSlice& running) co
   if (!running.suspension()) return std::nullopt;
   const auto move = moves_.find(running.slice().id);
   const std::string hitch = move != moves_.end() ? move->second.waiting_for : "";
+  if (const ProcessUsage* deaf = unheeding_process_of(running);
+      deaf != nullptr && !running.is(SliceState::kSuspending)) {
+    return fmt::format("process {} to answer", deaf->pid);
+  }
   if (running.is(SliceState::kSuspending)) {
     return is_leaving_its_gpus(running) ? "its memory to be copied to the host"
                                         : "its work on the GPU to end";

@@ -27,7 +27,7 @@ class Suspender {
   void resume(RunningSlice& running, std::optional<Milliseconds> wait, const CallerPtr& caller);
 
   // For admission. The first two throw unless the intent has been stored.
-  void evict(const Victim& victim, const std::string& for_whom);
+  void evict(const std::vector<Victim>& victims, const std::string& for_whom);
   void admit(RunningSlice& running, const Plan& plan);
   bool wants_room(const RunningSlice& running) const;
   // Why it has none yet. `is_blocked` is false if room has been found, and is being got ready.
@@ -52,6 +52,8 @@ class Suspender {
   // What is known of a slice that is not simply running, beyond its record.
   struct Move {
     Moment step_began;
+    std::uint64_t party =
+        0;  // One request's victims have the same, and leave together or not at all.
     bool is_for_idleness = false;
     bool is_measuring_host = false;
     std::optional<Moment> all_away_at;
@@ -66,9 +68,13 @@ class Suspender {
   void give(RunningSlice& running, ledger::Goal goal);
   void go_on_suspending(RunningSlice& running);
   void await_halt(RunningSlice& running);
-  void measure_host(RunningSlice& running);
-  void leave_if_host_has_room(RunningSlice& running, const HostRoom& room);
+  std::vector<RunningSlice*> halting_with(const RunningSlice& running);
+  void measure_host(RunningSlice& running, const std::vector<RunningSlice*>& party);
+  void leave_if_host_has_room(const std::vector<RunningSlice*>& party,
+                              const std::vector<HostRoom>& rooms, Bytes coming);
+  Bytes memory_on_its_way() const;
   void await_departure(RunningSlice& running);
+  void fail(RunningSlice& running, const Error& why);
   void turn_back(RunningSlice& running, const Error& why);
   void restore_if_there_is_room(RunningSlice& running, std::span<const GpuState> gpu_states);
   void await_return(RunningSlice& running);
@@ -80,6 +86,7 @@ class Suspender {
   OnSuspended on_suspended_;
   Callback wake_;
   std::map<SliceId, Move> moves_;
+  std::uint64_t parties_ = 0;
   Watch poll_timer_;
   Watch idle_timer_;
 };

@@ -112,6 +112,7 @@ std::vector<std::string> warnings_about(const RunningSlice& running, const Monit
   if (!running.why_no_driver_cap.empty()) {
     warnings.push_back("the driver does not keep its cap: " + running.why_no_driver_cap);
   }
+  if (auto trouble = running.trouble_with_suspending()) warnings.push_back(std::move(*trouble));
   if (!running.usage().intact) {
     warnings.emplace_back("its ledger is damaged, so it cannot use CUDA; restart it");
   }

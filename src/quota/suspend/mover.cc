@@ -68,6 +68,7 @@ class Mover {
   CUresult halt() {
     take(Stance::kHalting);
     gate::shut();
+    strays_.take_stock();
     const CUresult error = empty_and_lock();
     if (error != CUDA_SUCCESS) gate::open();
     stance_ = error == CUDA_SUCCESS ? Stance::kHalted : Stance::kRunning;
@@ -107,7 +108,6 @@ class Mover {
     take(Stance::kLeaving);
     const CUresult error = REAL(cuCheckpointProcessCheckpoint)(getpid(), nullptr);
     stance_ = error == CUDA_SUCCESS ? Stance::kAway : Stance::kHalted;
-    if (error == CUDA_SUCCESS) strays_.take_stock();
     return error;
   }
 
@@ -115,6 +115,11 @@ class Mover {
     if (stance_ == Stance::kRunning) return CUDA_SUCCESS;
     const bool is_away = stance_ == Stance::kAway;
     take(Stance::kReturning);
+    // If this process has been stopped since it read the order, its room may be another's by now.
+    if (is_away && order_word() != order_.word) {
+      stance_ = Stance::kAway;
+      return CUDA_SUCCESS;
+    }
     if (is_away) loss_ = REAL(cuCheckpointProcessRestore)(getpid(), nullptr);
     if (loss_ == CUDA_SUCCESS) loss_ = REAL(cuCheckpointProcessUnlock)(getpid(), nullptr);
     if (loss_ == CUDA_SUCCESS) {
@@ -159,8 +164,8 @@ void await_room(const ledger::Terms& terms) {
   for (Order order{order_word()}; order.goal() != Goal::kRun; order = {order_word()}) {
     answer(order, Stance::kAway);
     gate::call_for_room(presence(), order_word(), order.word);
+    presence().answer = Answer{};  // The agent does not wait for a process that says it is away.
   }
-  presence().answer = Answer{};
 }
 
 void start(const ledger::Terms& terms) {

@@ -46,18 +46,28 @@ std::uintptr_t stack_pointer_of(const char* thread) {
   return before != fields.npos ? std::strtoul(&line[before], nullptr, 16) : 0;
 }
 
+// The driver's threads sleep in it as a matter of course. It names them "cuda-EvtHandlr" and
+// "cuda00001400006", and any that a checkpoint starts has the mover's name at first.
+bool is_the_programs(const char* thread) {
+  std::array<char, 320> path{};
+  std::snprintf(path.data(), path.size(), "/proc/self/task/%s/comm", thread);
+  std::array<char, 16> text{};
+  const std::string_view name(text.data(), read_at(path.data(), text.data(), text.size(), 0));
+  return !name.starts_with("cuda-") && !name.starts_with("cuda0") &&
+         !name.starts_with("gpuslice-mover");
+}
+
 template <typename Visit>
 void for_each_sleeper(Visit visit) {
   const int threads = open("/proc/self/task", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (threads < 0) return;
-  const auto own = static_cast<unsigned long>(syscall(SYS_gettid));
   alignas(dirent64) std::array<char, 4096> entries;
   for (long size = 0; (size = syscall(SYS_getdents64, threads, &entries, sizeof entries)) > 0;) {
     for (long at = 0; at < size;) {
       const auto* entry = reinterpret_cast<const dirent64*>(&entries[at]);
       at += entry->d_reclen;
-      if (entry->d_name[0] == '.' || std::strtoul(entry->d_name, nullptr, 10) == own) continue;
-      if (const std::uintptr_t stack = stack_pointer_of(entry->d_name)) visit(stack);
+      if (entry->d_name[0] == '.') continue;
+      if (const std::uintptr_t stack = stack_pointer_of(entry->d_name)) visit(entry->d_name, stack);
     }
   }
   close(threads);
@@ -89,7 +99,7 @@ void Strays::find_driver() {
 void Strays::take_stock() {
   sleepers_ = Buffer<std::uintptr_t>(kMostSleepers);
   std::size_t count = 0;
-  for_each_sleeper([&](std::uintptr_t stack) {
+  for_each_sleeper([&](const char*, std::uintptr_t stack) {
     if (count < sleepers_.size()) sleepers_[count++] = stack;
   });
   sleepers_.truncate(count);
@@ -101,8 +111,9 @@ bool Strays::has_one() {
   if (now - looked_at_ < pace::kSecond) return false;
   looked_at_ = now;
   bool is_found = false;
-  for_each_sleeper([&](std::uintptr_t stack) {
-    is_found = is_found || (std::ranges::count(sleepers_, stack) == 0 && returns_to_driver(stack));
+  for_each_sleeper([&](const char* thread, std::uintptr_t stack) {
+    is_found = is_found || (std::ranges::count(sleepers_, stack) == 0 && returns_to_driver(stack) &&
+                            is_the_programs(thread));
   });
   return is_found;
 }

@@ -19,8 +19,8 @@ class Strays {
   // Once, before the rest. It takes the loader's lock.
   static void find_driver();
 
-  // Just after the checkpoint. Threads that sleep then, such as the driver's own, are no strays for
-  // as long as they sleep in the same place.
+  // Before the lock, which is the first thing that can hold a call. Threads that sleep then are no
+  // strays for as long as they sleep in the same place.
   void take_stock();
   // Looks about once a second, however often it is asked.
   bool has_one();

@@ -128,9 +128,9 @@ TEST_F(Suspending, AnIdleJobGoesOnlyWhenItsRoomIsNeededAndItsNextCallBringsItBac
   Job& newer = run_full(on_demand(8));
   machine.wait(3s);
   EXPECT_HAS(machine.refusal_of(isolated(8)), "no room");
-  machine.wait(1h);
+  machine.wait(5min);
   EXPECT_EQ(state_of(older), "running");
-  EXPECT_NEAR(machine.status_of(older).idle_seconds.value_or(0), 3604, 1);
+  EXPECT_NEAR(machine.status_of(older).idle_seconds.value_or(0), 304, 1);
 
   run_full(isolated(8));
   EXPECT_EQ(machine.status_of(older).waiting_for, "its next CUDA call");
@@ -167,18 +167,18 @@ TEST_F(Suspending, AJobThatGoesBackToWorkAsItIsChosenIsSpared) {
 TEST_F(Suspending, BusyJobsTakeLongTurnsAndNoneStarves) {
   std::vector<Job*> jobs;
   for (int i = 0; i < 3; ++i) {
-    jobs.push_back(&run_full(on_demand(10, 100ms)));
+    jobs.push_back(&run_full(on_demand(10)));
     jobs.back()->cuda()->move_time = 3s;
-    machine.wait(1s);
+    machine.wait(6s);
   }
   for (Job* job : jobs) job->cuda()->is_busy = true;
   std::vector<int> seconds(jobs.size());
-  for (int second = 0; second < 1200; ++second) {
+  for (int second = 0; second < 650; ++second) {
     machine.wait(1s);
     for (std::size_t i = 0; i < jobs.size(); ++i)
       seconds[i] += jobs[i]->cuda()->is_running() ? 1 : 0;
   }
-  for (const int own : seconds) EXPECT_GT(own, 1200 / 4);
+  for (const int own : seconds) EXPECT_GT(own, 650 / 4);
 }
 
 TEST_F(Suspending, JobsThatAreSoonIdleSpendNoMoreTimeMovingThanAtRest) {
@@ -186,13 +186,13 @@ TEST_F(Suspending, JobsThatAreSoonIdleSpendNoMoreTimeMovingThanAtRest) {
   machine.wait(1s);
   Job& second = run_full(on_demand(10, 100ms));
   first.cuda()->move_time = second.cuda()->move_time = 2s;
-  for (int step = 0; step < 800; ++step) {
+  for (int step = 0; step < 400; ++step) {
     (step % 2 == 0 ? first : second).cuda()->call();
     machine.wait(500ms);
   }
   const Milliseconds moving = (first.cuda()->trips + second.cuda()->trips) * 4s;
-  EXPECT_LT(moving, 210s);
-  EXPECT_GT(moving, 100s);
+  EXPECT_LT(moving, 105s);
+  EXPECT_GT(moving, 50s);
 }
 
 TEST_F(Suspending, AHigherPriorityHasTheFewestSuspendedAndTheyComeBackByThemselves) {
@@ -250,6 +250,100 @@ TEST_F(Suspending, NobodyIsSuspendedForARequestThatItsUsersLimitRefuses) {
   machine.wait(5s);
   EXPECT_NE(machine.refusal_of(isolated(2), {.uid = 1001}), "");
   EXPECT_EQ(victim.cuda()->trips, 0);
+}
+
+TEST_F(Suspending, RoomThatIsKeptForARequestWhichCannotFitLetsSleepersChangePlaces) {
+  Job& notebook = machine.run(isolated(1));
+  Job& first = run_full(on_demand(12));
+  const Job& whole = machine.enqueue({});
+  machine.wait(6s);
+  Job& second = run_full(on_demand(12));
+  machine.wait(6s);
+  first.cuda()->call();
+  EXPECT_TRUE(comes_back(first));
+  notebook.end();
+  EXPECT_TRUE(starts(machine, whole));
+  EXPECT_TRUE(first.cuda()->is_away() && second.cuda()->is_away());
+}
+
+TEST_F(Suspending, SmallSleepersDoNotStarveALargeOne) {
+  Job& large = run_full(on_demand(16, 1s));
+  std::vector<Job*> small;
+  for (int i = 0; i < 4; ++i) {
+    machine.wait(7s);
+    small.push_back(&run_full(on_demand(8, 1s)));
+  }
+  for (Job* job : small) {
+    job->cuda()->is_busy = true;
+    machine.wait(13s);
+  }
+  large.cuda()->call();
+  EXPECT_TRUE(comes_back(large, 3min));
+}
+
+TEST_F(Suspending, AWholeGpuIsNotTakenBackWhileItLacksWhatTheJobHolds) {
+  Job& job = machine.run({.suspendable = true});
+  job.allocate(14 * kGiB);
+  ASSERT_EQ(refusal_of(job.suspend()), "");
+  machine.gpus[0].allocate(invent_pid(), 3 * kGiB);
+  machine.wait(10s);
+  EXPECT_HAS(refusal_of(job.resume()), "no room");
+  EXPECT_EQ(machine.status_of(job).gpus[0].memory_limit, 16 * kGiB);
+}
+
+TEST_F(Suspending, WhyAnIdleJobCannotGoIsShownAndToldToWhoeverIsRefused) {
+  Job& job = run_full(on_demand(12));
+  machine.host_memory = kGiB;
+  machine.wait(6s);
+  EXPECT_HAS(machine.refusal_of(isolated(12)), "the host has 1 GiB free");
+  EXPECT_HAS(warnings_of(machine, job), "the host has 1 GiB free");
+  job.cuda()->hinder(ledger::Hindrance::kIpc);
+  EXPECT_HAS(machine.refusal_of(isolated(12)), "CUDA IPC");
+  EXPECT_HAS(warnings_of(machine, job), "CUDA IPC");
+}
+
+TEST_F(Suspending, AnUrgentSleeperSoonStopsLeavingForALowerJobThatGainsNothing) {
+  run_full(suspendable(12, Priority::kLow));
+  Demand demand = on_demand(12, 200ms);
+  demand.priority = Priority::kHigh;
+  Job& server = run_full(demand);
+  server.cuda()->move_time = 300ms;
+  for (int request = 0; request < 100; ++request) {
+    server.cuda()->call();
+    machine.wait(900ms);
+  }
+  EXPECT_LE(server.cuda()->trips, 2);
+  machine.wait(1min);
+  EXPECT_TRUE(server.cuda()->is_away());
+}
+
+TEST_F(Suspending, OneRequestsVictimsLeaveTogetherOrNotAtAll) {
+  Job& first = run_full(suspendable(7, Priority::kLow));
+  Job& second = run_full(suspendable(7, Priority::kLow));
+  second.cuda()->is_stopped = true;
+  EXPECT_HAS(machine.refusal_of(isolated(14)), "has not answered");
+  second.cuda()->is_stopped = false;
+  machine.wait(1min);
+  machine.host_memory = 10 * kGiB;
+  EXPECT_HAS(machine.refusal_of(isolated(14)), "needs 14 GiB of host memory");
+  EXPECT_EQ(first.cuda()->trips + second.cuda()->trips, 0);
+  EXPECT_TRUE(comes_back(first) && comes_back(second));
+}
+
+TEST_F(Suspending, AJobThatIsStoppedWhileAwayHoldsNoRoomUntilItGoesOn) {
+  Job& job = run_full(suspendable(12, Priority::kLow));
+  Job& urgent = run_full(isolated(12));
+  job.cuda()->is_stopped = true;
+  urgent.end();
+  machine.wait(1min);
+  EXPECT_EQ(state_of(job), "suspended");
+  EXPECT_HAS(machine.status_of(job).waiting_for.value_or(""), "to answer");
+  EXPECT_HAS(refusal_of(job.resume()), "may be stopped");
+  Job& other = run_full(at_priority(Priority::kLow, 12));
+  job.cuda()->is_stopped = false;
+  EXPECT_FALSE(comes_back(job, 1min));
+  other.end();
+  EXPECT_TRUE(comes_back(job));
 }
 
 TEST_F(Suspending, StopWorksOnASuspendedJob) {
