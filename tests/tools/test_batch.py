@@ -79,7 +79,8 @@ def test_summary_gives_each_line_its_status_time_and_peak(machine):
         "kill -TERM $$",
         "no-such-program",
     ]
-    result = batch(machine(context_memory=0), lines, "--memory 4G")
+    # One at a time: a context of no size has no figure, so a neighbour's growth is taken for it.
+    result = batch(machine(context_memory=0), lines, "--memory 4G --jobs 1")
     assert result.returncode == 1
     table = rows(result.stdout)
     assert {n: (status, peak, refused) for n, (status, _, peak, refused, _) in table.items()} == {
