@@ -49,7 +49,7 @@ def lease(box, name, labels):
 
 @pytest.fixture(scope="module")
 def busy():
-    """A machine on which every metric has a sample."""
+    """A machine on which every metric has a sample, but those of suspending."""
     with Machine(gpus="3x16GiB", context_memory=0) as box:
         overlap = "--mode overlap --gpu 2 --memory 4G"
         half = hold(box, f"--name half {overlap} --compute 50").init()
@@ -122,7 +122,7 @@ def test_a_schedulers_labels_are_on_every_series_of_its_slice(busy):
     }
     for name, labels in leases.items():
         found = [tags for _, tags, _ in samples if tags.get("slice") == name]
-        assert found == [{"slice": name, **ours, **labels}] * 6
+        assert found == [{"slice": name, **ours, **labels}] * 7
 
 
 def test_a_name_stays_plain_text(busy):
@@ -155,10 +155,13 @@ def test_a_users_counters_have_jobs_that_no_scrape_saw(machine):
     assert 0 < totals["user_used_gpu_seconds_total"] < totals["user_granted_gpu_seconds_total"]
 
 
-def test_the_manual_lists_exactly_the_metrics_that_there_are(busy):
+def test_the_manual_lists_exactly_the_metrics_that_there_are(busy, machine):
+    box = machine()
+    hold(box, "--memory 1G --suspend-idle 1h").init()
+    wait_until(lambda: "slice_idle_seconds{" in scrape(box))
     manual = (ROOT / "docs/reference/monitoring.md").read_text()
     listed = re.findall(r"^\| `gpuslice_(\w+)`", manual, re.M)
-    assert set(listed) == {name for name, _, _ in parse(scrape(busy))}
+    assert set(listed) == {name for name, _, _ in parse(scrape(busy) + scrape(box))}
 
 
 class Server:
