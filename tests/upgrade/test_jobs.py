@@ -144,6 +144,12 @@ def test_a_queued_job_queues_again_and_gets_what_it_asked_for(node):
     assert spin_for(second, 100) > least_seconds(100, 20)
 
 
+def without_new_keys(today, released):
+    if not isinstance(released, dict):
+        return today
+    return {key: without_new_keys(today[key], value) for key, value in released.items()}
+
+
 def test_a_lease_outlasts_the_upgrade_and_its_processes_until_it_is_released(node):
     box = node.box
     request = {
@@ -159,7 +165,7 @@ def test_a_lease_outlasts_the_upgrade_and_its_processes_until_it_is_released(nod
     node.upgrade()
 
     for reply in (call(box, "lookup", key="slurm-7"), call(box, "acquire", request=request)):
-        assert {key: reply["slice"][key] for key in granted} == granted
+        assert without_new_keys(reply["slice"], granted) == granted
     assert_one_cap_of_4_gib(old, node.new_process_of(old).init())
     old.exit()
     assert gpu(box)["memory_granted"] == 4 * GiB
