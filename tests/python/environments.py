@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support import BUILD
+from support import BUILD, ROOT
 
 OTHER_PYTHON = os.environ.get("WHEEL_PYTHON")
 
@@ -15,7 +15,12 @@ def as_make_compiles() -> dict[str, str]:
     """Variables with which pip runs the very commands that `make` ran, so that ccache has them."""
     cache = (BUILD / "CMakeCache.txt").read_text()
     compiler = re.search(r"^CMAKE_CXX_COMPILER:\w+=(.*)", cache, re.MULTILINE)[1]
-    return {"CXX": compiler, "CMAKE_CXX_COMPILER_LAUNCHER": "ccache"}
+    return {
+        "CXX": compiler,
+        "CMAKE_CXX_COMPILER_LAUNCHER": "ccache",
+        "CCACHE_BASEDIR": str(ROOT),
+        "CCACHE_SLOPPINESS": "locale",
+    }
 
 
 def pip(*arguments, env=None, check=True) -> subprocess.CompletedProcess:
