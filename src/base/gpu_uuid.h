@@ -14,7 +14,9 @@ struct GpuUuid {
   }
   bool is_instance() const { return text.starts_with("MIG-"); }
   // All that CUDA is sure to tell of it.
-  std::string_view digits() const { return std::string_view(text).substr(has_prefix(text) ? 4 : 0); }
+  std::string_view digits() const {
+    return std::string_view(text).substr(has_prefix(text) ? 4 : 0);
+  }
   auto operator<=>(const GpuUuid&) const = default;
 };
 

@@ -65,9 +65,10 @@ std::string slice_table(const std::vector<SliceStatus>& slices, bool all) {
               once(slice.state == SliceState::kKept ? "kept" : age(slice.started, slice.ended))});
       if (shows_held) row.push_back(grant.was_held() ? format_duration(grant.held()) : "-");
       if (all) {
+        const std::optional<int> exit_status = slice.exit_status;
         row.insert(row.end(), {once(std::string(name_of(slice.state))),
                                format_need(grant.memory_peak), std::to_string(grant.refusals),
-                               once(slice.exit_status ? std::to_string(*slice.exit_status) : "-")});
+                               once(exit_status ? std::to_string(*exit_status) : "-")});
       }
       row.push_back(once(slice.command));
     }

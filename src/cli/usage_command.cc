@@ -48,8 +48,10 @@ Row key_headings(const std::string& by) {
 }
 
 Row key_cells(const UsageRow& row, const std::string& by) {
-  if (by == "gpu")
-    return {row.gpu >= 0 ? std::to_string(*row.gpu) : "", row.uuid.value_or(GpuUuid()).text};
+  if (by == "gpu") {
+    const int index = row.gpu.value_or(-1);
+    return {index >= 0 ? std::to_string(index) : "", row.uuid.value_or(GpuUuid()).text};
+  }
   return by == "name" ? Row{row.user.value_or(""), row.name.value_or("")}
                       : Row{row.user.value_or("")};
 }
@@ -85,10 +87,10 @@ std::string usage_csv(const UsageReport& report, const std::string& by) {
       ",jobs,failed,out_of_memory,gpu_seconds,used_gpu_seconds,busy_seconds,memory_peak\r\n";
   for (const UsageRow& row : report.rows) {
     for (const std::string& cell : key_cells(row, by)) text += csv_text(cell) + ",";
+    const std::optional<double> busy = row.busy_seconds;
     text += fmt::format("{},{},{},{:.3f},{:.3f},{},{}\r\n", row.jobs, row.failed, row.out_of_memory,
                         row.gpu_seconds, row.used_gpu_seconds,
-                        row.busy_seconds ? fmt::format("{:.3f}", *row.busy_seconds) : "",
-                        row.memory_peak);
+                        busy ? fmt::format("{:.3f}", *busy) : "", row.memory_peak);
   }
   return text;
 }

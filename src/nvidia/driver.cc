@@ -26,7 +26,8 @@ void check(const char* function, CUresult result) {
                                            name != nullptr ? name : "an error", int(result)));
 }
 
-// The second version, from CUDA 11.4, gives a MIG instance's UUID where the first gives its parent's.
+// The second version, from CUDA 11.4, gives a MIG instance's UUID where the first gives its
+// parent's.
 GpuUuid uuid_of(CUdevice device) {
   CUuuid first{};
   CHECK_CUDA(cuDeviceGetUuid, &first, device);

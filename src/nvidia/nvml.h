@@ -24,7 +24,7 @@ struct Gpu {
   GpuIndex index;
   std::optional<int> minor;  // of /dev/nvidiaN
   std::string name;
-  int capability = 0;  // 75 for 7.5; 0 if unknown
+  int capability = 0;              // 75 for 7.5; 0 if unknown
   nvmlDevice_st* board = nullptr;  // the GPU's own handle, which for an instance is its parent's
   bool has_mig = false;            // whether or not it is turned on
   bool mig = false;                // It is in MIG mode.
@@ -55,7 +55,7 @@ struct Reading {
   Bytes used = 0;
   std::vector<GpuProcess> processes;  // each once
   ComputeMode compute_mode = ComputeMode::kDefault;
-  Bytes moved = 0;  // how much more than `used` was in use at one end of the reading
+  Bytes moved = 0;         // how much more than `used` was in use at one end of the reading
   Bytes used_on_host = 0;  // where the memory is the host's: by all programs, if Linux says
 };
 

@@ -27,7 +27,8 @@ NvmlUuid nvml_uuid(nvmlDevice_t device);
 std::optional<unsigned> index_in(const ledger::Terms& terms, const NvmlUuid& uuid);
 
 // A slice of a MIG instance is shown the instance's parent, as a container is, since only that
-// answers most questions. This leads from the parent to the instance, and leaves other handles alone.
+// answers most questions. This leads from the parent to the instance, and leaves other handles
+// alone.
 nvmlDevice_t own_device(const ledger::Terms& terms, nvmlDevice_t device);
 nvmlDevice_t own_device(nvmlDevice_t device);
 

@@ -31,7 +31,8 @@ struct Outcome {
 
 constinit Outcome outcome;
 
-// The second version, from CUDA 11.4, gives a MIG instance's UUID where the first gives its parent's.
+// The second version, from CUDA 11.4, gives a MIG instance's UUID where the first gives its
+// parent's.
 Uuid uuid_of(CUdevice device) {
   CUuuid first{};
   if (REAL(cuDeviceGetUuid)(&first, device) != CUDA_SUCCESS) return {};

@@ -16,13 +16,15 @@ struct GpuIndex {
   std::optional<int> instance;
 
   GpuIndex() = default;
-  GpuIndex(int of_gpu, std::optional<int> of_instance = std::nullopt)  // NOLINT: A GPU's is a number.
+  GpuIndex(int of_gpu,
+           std::optional<int> of_instance = std::nullopt)  // NOLINT: A GPU's is a number.
       : gpu(of_gpu), instance(of_instance) {}
 
   // Nothing for any other text. A longer run of digits is the start of a UUID.
   static std::optional<GpuIndex> parse(std::string_view text) {
     const auto number = [](std::string_view digits) {
-      return digits.size() <= 3 && !digits.starts_with('-') ? parse_integer<int>(digits) : std::nullopt;
+      return digits.size() <= 3 && !digits.starts_with('-') ? parse_integer<int>(digits)
+                                                            : std::nullopt;
     };
     const std::size_t colon = text.find(':');
     const auto first = number(text.substr(0, colon));

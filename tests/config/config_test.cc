@@ -207,8 +207,9 @@ sharing:
 }
 
 TEST(Config, MigsProfilesAreSharedUnderTheMixedStrategy) {
-  const Config config = config_of(settings_of(parse(
-      "{flags: {migStrategy: mixed}, sharing: {mps: {resources: [{name: mig-1g.5gb, replicas: 2}]}}}")));
+  const Config config =
+      config_of(settings_of(parse("{flags: {migStrategy: mixed}, sharing: {mps: {resources: "
+                                  "[{name: mig-1g.5gb, replicas: 2}]}}}")));
   EXPECT_EQ(config.kubernetes.mig_strategy, KubernetesSettings::MigStrategy::kMixed);
   EXPECT_EQ(config.sharing.replicas_by_mig_resource.at("nvidia.com/mig-1g.5gb"), 2);
   EXPECT_EQ(config.sharing.replicas, 1);

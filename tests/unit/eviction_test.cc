@@ -116,11 +116,13 @@ TEST_F(EvictionTest, NoFewerWouldDo) {
       add(between(1, 10), Priority::kLow).compute = between(0, 12) * kWholeGpu / 100;
     }
     Demand demand = wanting(between(40, 80));
-    demand.compute = between(50, 100) * kWholeGpu / 100;
+    const Bytes wanted_memory = demand.memory.value_or(0);
+    const Compute wanted_compute = between(50, 100) * kWholeGpu / 100;
+    demand.compute = wanted_compute;
     int fewest = INT32_MAX;
     for (unsigned gone = 0; gone < 1U << tenants.size(); ++gone) {
-      Bytes memory = *demand.memory;
-      Compute compute = *demand.compute;
+      Bytes memory = wanted_memory;
+      Compute compute = wanted_compute;
       for (std::size_t i = 0; i < tenants.size(); ++i) {
         memory += (gone >> i & 1) != 0 ? 0 : tenants[i].memory;
         compute += (gone >> i & 1) != 0 ? 0 : tenants[i].compute;

@@ -40,7 +40,7 @@ bool stop_processes(const StopOrder& order) {
     order.whole_job ? gather_members(order.slice, members) : prune_members(order.slice, members);
     return members;
   };
-  std::optional<Deadline> grace;  // from the first signal
+  std::optional<Deadline> begun;  // from the first signal
   const auto terminate = [&](const std::function<const std::set<Process>&()>& find,
                              const std::set<Process>& found) {
     order.drain ? order.drain(find, SIGTERM) : void(find());
@@ -48,20 +48,20 @@ bool stop_processes(const StopOrder& order) {
       process.signal(SIGTERM);
       process.signal(SIGCONT);
     }
-    if (!grace) grace.emplace(order.grace);
+    if (!begun) begun.emplace(order.grace);
+    return *begun;
   };
   // The job is gathered first, since its workers are no longer its descendants once it has gone.
   if (const auto& leader = order.slice.leader;
       order.main_only && leader && gather().contains(*leader)) {
     const std::set<Process> main{*leader};
-    terminate([&]() -> const std::set<Process>& { return main; }, main);
-    wait_for_all(main, *grace);
+    wait_for_all(main, terminate([&]() -> const std::set<Process>& { return main; }, main));
   }
   // All of them first, since a launcher passes the signal on to its workers.
-  terminate(gather, members);
+  const Deadline grace = terminate(gather, members);
   // A handler may start processes of its own to clean up; they get what is left of the grace.
-  while (!members.empty() && !grace->passed()) {
-    wait_for_all(members, *grace);
+  while (!members.empty() && !grace.passed()) {
+    wait_for_all(members, grace);
     gather();
   }
 

@@ -371,7 +371,8 @@ bool Suspender::wants_room(const RunningSlice& running) const {
   const bool is_calling = any_process(running, &ProcessUsage::is_calling) != nullptr;
   // A job that is told to end may need its GPU to save its work, or only to get through exit().
   if (running.state() == SliceState::kStopping) return is_calling;
-  return !running.suspension()->until_resumed && (is_calling || !running.slice().suspend_idle);
+  const auto& suspension = running.suspension();
+  return suspension && !suspension->until_resumed && (is_calling || !running.slice().suspend_idle);
 }
 
 void Suspender::note_waiting(RunningSlice& running, const std::string& reason, bool is_blocked) {

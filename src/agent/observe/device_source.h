@@ -23,8 +23,8 @@ class DeviceSource {
     std::function<void(const Device&)> found;
     // An error that is the device's fault, and not a program's.
     std::function<void(const GpuUuid&, const std::string& description)> faulted;
-    // Somebody has changed a GPU's MIG instances. A read of any of its devices brings that to light,
-    // and then this and `found` come before the read's answer.
+    // Somebody has changed a GPU's MIG instances. A read of any of its devices brings that to
+    // light, and then this and `found` come before the read's answer.
     std::function<void(const GpuUuid&)> gone;
   };
 

@@ -78,7 +78,8 @@ void MonitoredGpu::try_recovery(const GpuState& gpu_state) {
   ++contexts_being_tried_;
 }
 
-MonitoredGpus::MonitoredGpus(Loop& loop, DeviceSource& source, OnFault on_fault, const Callback& wake)
+MonitoredGpus::MonitoredGpus(Loop& loop, DeviceSource& source, OnFault on_fault,
+                             const Callback& wake)
     : source_(source) {
   const auto found = [this, &loop, wake](const Device& device) {
     newcomers_.emplace_back(device, loop, source_, wake);

@@ -42,8 +42,7 @@ void NvmlSource::discover() {
   std::unique_lock lock(mutex_);
   const auto answers = [this] { return std::ranges::count(workers_, true, &Worker::has_answered); };
   const auto has_any = [this] {
-    return std::ranges::any_of(workers_,
-                               [](const Worker& one) { return !one.found.empty(); });
+    return std::ranges::any_of(workers_, [](const Worker& one) { return !one.found.empty(); });
   };
   for (auto before = answers(); before < *count; before = answers()) {
     const Milliseconds timeout = has_any() ? kTimeForStragglers : cold_start.left();
@@ -90,7 +89,8 @@ void NvmlSource::publish(Worker& worker, const std::vector<nvidia::Gpu>& devices
 }
 
 void NvmlSource::serve(const Worker& worker, const Read& read, Failure failure) {
-  const auto found = std::ranges::find(worker.found, read.device, [](const Found& one) { return one.gpu.uuid; });
+  const auto found =
+      std::ranges::find(worker.found, read.device, [](const Found& one) { return one.gpu.uuid; });
   Sample sample;
   if (found == worker.found.end()) failure = gone_error();
   if (!failure) {
@@ -101,7 +101,9 @@ void NvmlSource::serve(const Worker& worker, const Read& read, Failure failure) 
       sample.utilization_by_process = nvidia::utilization_by_process(found->gpu);
     });
   }
-  loop_.post([done = read.done, failure, sample = std::move(sample)] { failure ? done(*failure) : done(sample); });
+  loop_.post([done = read.done, failure, sample = std::move(sample)] {
+    failure ? done(*failure) : done(sample);
+  });
 }
 
 void NvmlSource::watch(Events events) {

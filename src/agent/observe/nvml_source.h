@@ -1,4 +1,5 @@
-// The real devices. Each GPU has a thread of its own, since NVML can hang for one GPU and not the rest.
+// The real devices. Each GPU has a thread of its own, since NVML can hang for one GPU and not the
+// rest.
 #pragma once
 
 #include <condition_variable>

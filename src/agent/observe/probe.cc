@@ -44,7 +44,9 @@ void run_probe(const std::vector<GpuUuid>& gpus, const std::optional<std::string
   uuids.reserve(gpus.size());
   for (const GpuUuid& gpu : gpus) uuids.push_back(gpu.text);
   const std::vector<std::string> shown = ask_probe("--contexts", uuids, pipe_directory, account);
-  const auto is_it = [](const std::string& text, const GpuUuid& gpu) { return GpuUuid{text}.digits() == gpu.digits(); };
+  const auto is_it = [](const std::string& text, const GpuUuid& gpu) {
+    return GpuUuid{text}.digits() == gpu.digits();
+  };
   if (!std::ranges::equal(shown, gpus, is_it)) {
     throw Error(Code::kGpuFault, fmt::format("a test client was shown [{}], and not [{}]",
                                              join(shown, " "), join(uuids, " ")));
@@ -53,7 +55,7 @@ void run_probe(const std::vector<GpuUuid>& gpus, const std::optional<std::string
 
 Bytes probe_size(const GpuUuid& gpu) {
   const auto size = parse_integer<Bytes>(join(ask_probe("--sizes", {gpu.text}, {}, {}), " "));
-  if (size > 0) return *size;
+  if (size && *size > 0) return *size;
   throw Error(Code::kGpuFault, "neither NVML nor CUDA gives its size");
 }
 
@@ -70,8 +72,8 @@ bool is_too_soon_for_probe(const GpuState& gpu_state) {
 int probe_main(bool make_contexts, bool print_sizes) {
   try {
     for (const auto& [uuid, size] : nvidia::cuda_devices(make_contexts)) {
- fmt::print("{}\n", print_sizes ? std::to_string(size) : uuid.text);
-}
+      fmt::print("{}\n", print_sizes ? std::to_string(size) : uuid.text);
+    }
     return 0;
   } catch (const Error& error) {
     fmt::print(stderr, "{}\n", error.what());  // Bare, since the parent quotes it.

@@ -41,7 +41,8 @@ nvmlReturn_t get_by_name(nvmlReturn_t (*real)(Name, nvmlDevice_t*), Name name,
       When::kInSlice, [=] { return real(name, device); },
       [=](const ledger::Terms& terms) {
         const nvmlReturn_t result = real(name, device);
-        if (result != NVML_SUCCESS || index_in(terms, nvml_uuid(own_device(terms, *device)))) return result;
+        if (result != NVML_SUCCESS || index_in(terms, nvml_uuid(own_device(terms, *device))))
+          return result;
         *device = nullptr;
         return NVML_ERROR_NOT_FOUND;
       });
@@ -128,7 +129,8 @@ nvmlReturn_t nvmlDeviceGetIndex(nvmlDevice_t device, unsigned* index) {
   });
 }
 
-nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t parent, unsigned index, nvmlDevice_t* instance) {
+nvmlReturn_t nvmlDeviceGetMigDeviceHandleByIndex(nvmlDevice_t parent, unsigned index,
+                                                 nvmlDevice_t* instance) {
   const nvmlReturn_t result = REAL(nvmlDeviceGetMigDeviceHandleByIndex)(parent, index, instance);
   nvmlDevice_t own = own_device(parent);
   if (own == parent || instance == nullptr || result == NVML_ERROR_INVALID_ARGUMENT) return result;

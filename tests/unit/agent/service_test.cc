@@ -282,7 +282,7 @@ TEST_F(Accounting, OfALaterReleaseIsLeftAlone) {
 
 TEST_F(Accounting, OfVersion1CountsFromTheGivenMomentAndForAsLongAsItIsKept) {
   execute(sample("history-1.sql"));
-  const Timestamp now = std::chrono::system_clock::now().time_since_epoch() / 1s;
+  const auto now = static_cast<Timestamp>(std::chrono::system_clock::now().time_since_epoch() / 1s);
   execute(fmt::format("UPDATE jobs SET started = started + {0}, ended = ended + {0}", now - 2000));
   EXPECT_EQ(usage().rows.at(0).gpu_seconds, 500);
   const UsageRow half = usage("name", now - 1500).rows.at(0);

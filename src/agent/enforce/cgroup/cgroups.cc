@@ -70,8 +70,8 @@ std::string own_limit_of(const std::string& directory) {
   for (const std::string& name : list_directory(directory)) {
     const bool is_limit = name.ends_with(".max") || name.ends_with(".high") ||
                           name == "cpuset.cpus" || name == "cpuset.mems";
-    if (is_limit &&
-        !std::ranges::all_of(split(read_control(directory + "/" + name), '\n'), is_no_limit)) {
+    const std::string path = fmt::format("{}/{}", directory, name);
+    if (is_limit && !std::ranges::all_of(split(read_control(path), '\n'), is_no_limit)) {
       return "has a limit in " + name;
     }
   }
@@ -82,7 +82,7 @@ std::string own_limit_of(const std::string& directory) {
 std::optional<std::string> find_pod(const std::string& directory, const std::string& uid,
                                     int depth) {
   for (std::string name : depth > 0 ? list_directory(directory) : std::vector<std::string>()) {
-    const std::string path = fmt::format("{}/{}", directory, name);
+    std::string path = fmt::format("{}/{}", directory, name);
     if (!is_cgroup(path)) continue;
     std::ranges::replace(name, '_', '-');
     if (name == "pod" + uid || name.ends_with("-pod" + uid + ".slice")) return path;
