@@ -44,7 +44,7 @@ check: build-tests
 
 test: build-tests released-build $(if $(shell command -v micromamba),frameworks)
 	ctest --preset default --parallel 2
-	$(PYTHON) -m pytest -n 5
+	$(PYTHON) -m pytest -n 7
 	@if command -v micromamba >/dev/null; then $(MAKE) --no-print-directory test-gpu-bundle; fi
 
 # Real vLLM and llama.cpp in a slice of a simulated GPU: too much for CI.
