@@ -82,7 +82,14 @@ MonitoredGpus::MonitoredGpus(Loop& loop, DeviceSource& source, OnFault on_fault,
                              const Callback& wake)
     : source_(source) {
   const auto found = [this, &loop, wake](const Device& device) {
-    newcomers_.emplace_back(device, loop, source_, wake);
+    MonitoredGpu& newcomer = newcomers_.emplace_back(device, loop, source_, wake);
+    // A fault is the board's, and new instances do not mend it.
+    const auto is_hit = [&](const MonitoredGpu& gpu) {
+      return gpu.device().index.gpu == device.index.gpu && !gpu.xid().empty();
+    };
+    if (const auto hit = std::ranges::find_if(gpus_, is_hit); hit != gpus_.end()) {
+      newcomer.note_xid(hit->xid());
+    }
     wake();
   };
   const auto faulted = [this, on_fault = std::move(on_fault)](const GpuUuid& uuid,

@@ -29,6 +29,7 @@ class MonitoredGpu {
 
   bool awaits_an_answer() const { return is_reading_ || contexts_being_tried_ > 0; }
 
+  const std::string& xid() const { return xid_; }  // empty once it has recovered
   void note_xid(std::string description);
   // After an Xid has had time to pass, a new context shows whether the GPU works again.
   void try_recovery(const GpuState& gpu_state);
