@@ -86,6 +86,8 @@ int attribute(int which, int gpu) {
       return 1;
     case 115:
       return self.machine.get(Knob::driver_version) >= 11020;  // Memory pools.
+    case 130:
+      return self.machine.choice(Knob::unified, gpu) == "numa";
     case 133:
       require(self.machine.choice(Knob::mps_attribute, gpu) == "present");
       return self.account.parent != 0;

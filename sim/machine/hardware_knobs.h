@@ -11,7 +11,7 @@
   X(mig_lists, "compute_instance|gpu_instance", "compute_instance", "whose processes an instance's lists have") \
   X(mig_xids, "parent|instance", "parent", "whether an Xid event has the IDs of the GPU's first instance") \
   X(unified, "no|integrated|numa", "no", "integrated: NVML has no memory figures (GB10); numa: freed memory stays counted (GH200)") \
-  X(stale_memory, "SIZE", "1TiB", "with unified=numa, the most that stays counted after it is freed") \
+  X(stale_memory, "SIZE", "1TiB", "with unified memory, the most that stays counted after it is freed, as stale pages or page cache") \
   X(cgroup_backend, "dmem|misc|none", "dmem", "how a driver_version from 13040 keeps a cgroup's cap") \
   X(cgroup_uncapped, "not_supported|not_found", "not_supported", "what NVML says of a cgroup with no cap, under misc") \
   X(cgroup_mps_server, "free|charged", "free", "whether an MPS server's own memory counts against a client's cgroup") \

@@ -95,9 +95,10 @@ uint64_t Machine::free(int gpu) const {
   return taken == 0 ? usable(gpu) : capacity(gpu) - std::min(capacity(gpu), taken);
 }
 
-// Linux manages such memory, and keeps the pages that were freed until it needs them.
+// Linux manages such memory, and keeps pages until it needs them. An integrated GPU's figure is
+// reported to be the host's MemFree, which the files that its jobs have read use up.
 uint64_t Machine::reported_free(int gpu) const {
-  if (get(Knob::unified, gpu) == 0 || choice(Knob::unified, gpu) != "numa") return free(gpu);
+  if (get(Knob::unified, gpu) == 0) return free(gpu);
   const uint64_t counted =
       std::min<uint64_t>(gpus[gpu].memory_peak, held(gpu) + get(Knob::stale_memory, gpu));
   return std::min(free(gpu), usable(gpu) - counted);

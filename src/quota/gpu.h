@@ -61,6 +61,12 @@ class Gpu {
   ledger::GpuRecord& record() const { return account_.record(); }
   bool is_capped() const { return cap() != ledger::kUncapped; }
   std::uint64_t shown_size() const { return std::min(cap(), size_); }
+  // Where Linux manages the memory, the driver's free figure leaves out the page cache and pages
+  // that have been freed, though both can be had. On GB10 it can be a twentieth of the truth.
+  bool understates_free_memory() const {
+    return attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED) != 0 ||
+           attribute(CU_DEVICE_ATTRIBUTE_NUMA_CONFIG) != 0;
+  }
   Listing list() const { return list(under_mps_ ? Lists::kBoth : Lists::kCompute); }
 
   // Adds to the tracked memory if it fits. Zero bytes fit while the job is within its cap.

@@ -1,5 +1,6 @@
 """GPUs whose memory is the host's (GB10), or is managed by Linux (GH200)."""
 
+import pytest
 from support import GiB, Out, require_root, wait_until
 from support.agent import Agent, gpu, hold, refusal, run
 
@@ -58,6 +59,30 @@ def test_freed_memory_that_stays_counted_is_granted_again(machine):
     assert (job.try_alloc(59 * GiB), job.try_alloc(GiB)) == (0, OOM)
     box.job().init().alloc(20 * GiB)
     assert gpu(box)["memory_unmanaged"] // GiB == 20
+
+
+@pytest.mark.parametrize("mode", ["isolated", "overlap"])
+@pytest.mark.parametrize("kind", ["integrated", "numa"])
+def test_a_slice_sees_its_room_as_free_though_the_driver_counts_stale_pages(kind, mode, machine):
+    """vLLM refuses to start, and llama.cpp leaves layers off the GPU, by this figure."""
+    box = machine(gpus="1x64GiB", unified=kind)
+    assert run(box, "--memory 54G", "gpuslice-load", "--memory=53G", "--kernels=1").returncode == 0
+    job = hold(box, f"--memory 32G --mode {mode}").init()
+    room = 32 * GiB - box.held(pid=job.pid)
+    assert job.meminfo() == (room, 32 * GiB)
+    assert job.ok("nvmlDeviceGetMemoryInfo", job.nvml_device(), Out("QQQ"))[1] == room
+    assert box.job().init().meminfo()[0] < 11 * GiB
+    assert (job.try_alloc(31 * GiB), job.try_alloc(GiB)) == (0, OOM)
+
+
+def test_a_job_that_is_suspended_from_a_numa_node_makes_room_and_comes_back(machine):
+    box = machine(gpus="1x16GiB", unified="numa")
+    job = hold(box, "--memory 12G --suspendable --priority low").init()
+    address = job.alloc(6 * GiB)
+    job.ok("cuMemsetD8_v2", address, 7, 1)
+    load = ["gpuslice-load", "--memory=11G", "--kernels=1"]
+    assert run(box, "--memory 12G --mode isolated", *load).returncode == 0
+    assert job.ok("cuMemcpyDtoH_v2", Out("B"), address, 1) == 7
 
 
 def test_memory_is_not_taken_for_stale_while_a_program_has_no_figure(machine):

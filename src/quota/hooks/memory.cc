@@ -106,7 +106,10 @@ CUresult get_info(CUresult (*real)(Size*, Size*), Size* free, Size* total) {
     if (const CUresult error = real(&free_on_card, &card)) return error;
     const std::uint64_t size = gpu->shown_size();
     const std::uint64_t room = minus(size, process.locked([&] { return gpu->job_total(); }));
-    put(free, std::min<std::uint64_t>(room, free_on_card));
+    // In a slice, the agent has found the room by a better figure.
+    const bool has_room = room <= free_on_card ||
+                          (source.origin() == Origin::kSlice && gpu->understates_free_memory());
+    put(free, has_room ? room : free_on_card);
     put(total, size);
     return CUDA_SUCCESS;
   });

@@ -48,6 +48,12 @@ nvmlReturn_t get_by_name(nvmlReturn_t (*real)(Name, nvmlDevice_t*), Name name,
       });
 }
 
+// As Gpu::understates_free_memory(), which needs CUDA.
+bool is_numa_node(nvmlDevice_t device) {
+  unsigned node = 0;
+  return REAL(nvmlDeviceGetNumaNodeId)(device, &node) == NVML_SUCCESS;
+}
+
 template <typename Memory>
 nvmlReturn_t get_memory(nvmlReturn_t (*real)(nvmlDevice_t, Memory*), nvmlDevice_t device,
                         Memory* memory) {
@@ -64,7 +70,10 @@ nvmlReturn_t get_memory(nvmlReturn_t (*real)(nvmlDevice_t, Memory*), nvmlDevice_
         const std::uint64_t total = std::min<std::uint64_t>(memory->total, share->cap);
         const std::uint64_t used = std::min(total, share->used());
         memory->total = total;
-        memory->free = std::min<std::uint64_t>(memory->free, total - used);
+        if (memory->free > total - used ||
+            (source.origin() == Origin::kSlice && is_numa_node(own))) {
+          memory->free = total - used;
+        }
         // Room that the card does not have is neither free nor the job's. The first version counts
         // what is reserved as used.
         if constexpr (requires { memory->reserved; }) {
