@@ -141,6 +141,9 @@ ENTRY(cuCheckpointProcessLock, 12080, (int pid, const LockArguments* arguments))
 ENTRY(cuCheckpointProcessCheckpoint, 12080, (int pid, const void* /*arguments*/)) {
   return act_on(pid, [&](Machine& machine, Account& account) {
     require(account.checkpoint == kLocked, kIllegalState);
+#ifdef __aarch64__  // As r580 is reported to answer, where every other step works.
+    require(machine.get(Knob::driver_version) >= 13020, kNotSupported);
+#endif
     uint64_t bytes = 0;
     for (int gpu = 0; gpu < machine.gpu_count; ++gpu) {
       require(account.gpus[gpu].managed == 0, kNotSupported);

@@ -10,6 +10,15 @@
 
 namespace gpuslice::ledger {
 
+// Before r595, Arm's driver has the calls, and fails them once it has halted the process.
+#ifdef __aarch64__
+inline constexpr int kFirstCudaWithCheckpoints = 13020;
+inline constexpr const char* kFirstDriverWithCheckpoints = "595";
+#else
+inline constexpr int kFirstCudaWithCheckpoints = 12080;
+inline constexpr const char* kFirstDriverWithCheckpoints = "570";
+#endif
+
 enum class Goal : std::uint32_t {
   kRun,
   kHalt,   // Make no more calls, and let the work that is queued end.

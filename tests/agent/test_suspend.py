@@ -89,7 +89,6 @@ def test_a_call_wakes_the_job_however_it_reaches_the_driver(machine):
     box = machine()
     job = sleeper(box, "--suspend-idle 50ms")
     read = Out("B"), job.address, 1
-    job.eval(PRIVATE_CALL)
     job.eval("""
 copy = find("cuMemcpyDtoH", version=12000)
 from concurrent.futures import ThreadPoolExecutor""")
@@ -101,7 +100,6 @@ from concurrent.futures import ThreadPoolExecutor""")
         lambda: job.ok("cuDeviceGetCount", Out("i")) == 1,
         lambda: job.eval("set(ThreadPoolExecutor(8).map(call, ['cuInit'] * 8, [0] * 8))") == {(0,)},
         lambda: beside(box, job).init().exit() == 0,
-        lambda: job.eval("private()") == 0,
     ]
     for number, way in enumerate(ways):
         displace(box)
@@ -109,7 +107,7 @@ from concurrent.futures import ThreadPoolExecutor""")
     assert listed(box)["suspensions"] == len(ways)
 
 
-def test_a_private_call_that_is_made_during_the_checkpoint_wakes_the_job(machine):
+def test_a_private_call_wakes_the_job_even_if_it_is_made_during_the_checkpoint(machine):
     box = machine(checkpoint_time="1s")
     job = sleeper(box, "--suspend-idle 50ms")
     job.eval(PRIVATE_CALL)
@@ -118,6 +116,8 @@ def test_a_private_call_that_is_made_during_the_checkpoint_wakes_the_job(machine
     job.send("private()")
     assert other.exit() == 0
     assert job.receive() == 0
+    displace(box)
+    assert job.eval("private()") == 0
 
 
 def test_arguments_pass_through_the_gate_unchanged(machine):
@@ -185,10 +185,10 @@ def test_what_cannot_be_checkpointed_is_refused_with_the_reason(machine):
             version=12000,
         ),
         "multicast": lambda other: other.status("cuMulticastCreate", Out(), None, linked=True),
-        "release 570": lambda other: None,
+        "no checkpoints, which came with release": lambda other: None,
     }
     for reason, use in uses.items():
-        box.set(driver_version=12060 if "570" in reason else 13020)
+        box.set(driver_version=12060 if "release" in reason else 13020)
         other = beside(box, job).init()
         use(other)
         assert f"process {other.pid} " in (said := refusal_to_suspend(box)) and reason in said

@@ -8,10 +8,11 @@
 namespace gpuslice {
 namespace {
 
-const char* describe(ledger::Hindrance hindrance) {
+std::string describe(ledger::Hindrance hindrance) {
   switch (hindrance) {
     case ledger::Hindrance::kOldDriver:
-      return "has a driver with no checkpoints, which came with release 570";
+      return fmt::format("has a driver with no checkpoints, which came with release {}",
+                         ledger::kFirstDriverWithCheckpoints);
     case ledger::Hindrance::kManagedMemory:
       return "has used managed memory, which the driver cannot checkpoint";
     case ledger::Hindrance::kIpc:

@@ -17,7 +17,6 @@ namespace {
 using ledger::Answer, ledger::Goal, ledger::Hindrance, ledger::Order, ledger::Stance;
 using pace::kMillisecond, pace::monotonic_now, pace::Nanos;
 
-constexpr int kFirstDriverWithCheckpoints = 12080;  // r570
 constexpr Nanos kTick = 100 * kMillisecond;
 // An idle process is reported to lock within 16 ms. One that takes this long has work running.
 constexpr Nanos kTimeToHalt = 250 * kMillisecond;
@@ -146,7 +145,7 @@ class Mover {
 bool driver_has_checkpoints() {
   int version = 0;
   return REAL(cuDriverGetVersion)(&version) == CUDA_SUCCESS &&
-         version >= kFirstDriverWithCheckpoints &&
+         version >= ledger::kFirstCudaWithCheckpoints &&
          REAL_FUNCTION(cuCheckpointProcessLock)::resolve() &&
          REAL_FUNCTION(cuCheckpointProcessCheckpoint)::resolve() &&
          REAL_FUNCTION(cuCheckpointProcessRestore)::resolve() &&
