@@ -134,7 +134,7 @@ aarch64:
 	  -DGPUSLICE_TESTS=OFF -DCMAKE_CXX_COMPILER_LAUNCHER=$(LAUNCHER) >/dev/null
 	@cmake --build build-aarch64
 
-# The quota library's tests, a job and the packages, for AArch64 under qemu-user: too much for CI.
+# The packages, and the tests of all that runs inside a job, for AArch64 under qemu-user: too much for CI.
 test-aarch64:
 	@tools/install-deps test
 	@$(MAKE) --no-print-directory package ARCH=aarch64

@@ -2,7 +2,6 @@
 
 import pytest
 from support import GiB, MiB, Out, agent, nvml
-from support.host import PYTHON
 from support.nvml import NOT_FOUND, WORLDS, entries
 
 OOM, INSUFFICIENT_SIZE = 2, 7
@@ -16,6 +15,11 @@ def nvml_memory(job):
     device = job.nvml_device()
     first = job.ok("nvmlDeviceGetMemoryInfo", device, Out("3Q"))
     return first, job.ok("nvmlDeviceGetMemoryInfo_v2", device, Out("I4Q", MEMORY_V2))[1:]
+
+
+def named(asker, pid, memory):
+    """An entry with its program, which is Python unless an emulator runs that."""
+    return pid, memory, asker.eval(f"os.readlink('/proc/{pid}/exe')")
 
 
 def start_mps(host):
@@ -44,7 +48,7 @@ def test_every_version_of_every_list_holds_only_the_slices_processes(
             for version, layout in layouts.items():
                 assert entries(asker, kind, version, layout) == listed, (kind, version)
             assert nvml.details(asker, kind) == listed
-            assert nvml.private_entries(asker, kind) == [(*entry, PYTHON) for entry in listed]
+            assert nvml.private_entries(asker, kind) == [named(asker, *entry) for entry in listed]
 
 
 @pytest.mark.parametrize("world", WORLDS.values(), ids=list(WORLDS))
@@ -58,7 +62,8 @@ def test_a_job_finds_itself_once_with_its_charge_whatever_nvml_says(world, machi
     on_host = host.inspect()["processes"][1]["pid"]
     pid = on_host if world.knobs.get("nvml_pids") == "host" else job.pid
     assert entries(job) == [(pid, GiB + 2 * CONTEXT)]
-    assert nvml.private_entries(sliced.job()) == [(on_host, GiB + 2 * CONTEXT, PYTHON)]
+    asker = sliced.job()
+    assert nvml.private_entries(asker) == [named(asker, on_host, GiB + 2 * CONTEXT)]
     assert entries(job, "Graphics") == entries(job, "MPSCompute") == []
 
 
@@ -106,7 +111,7 @@ def test_nvidia_smis_table_is_left_alone_on_a_driver_whose_layout_is_unknown(mac
     host = machine()
     neighbour = host.job().init()
     job = new_slice(host, GiB).job()
-    assert nvml.private_entries(job) == [(neighbour.pid, CONTEXT, PYTHON)]
+    assert nvml.private_entries(job) == [named(job, neighbour.pid, CONTEXT)]
 
 
 @pytest.mark.parametrize("reenters", [0, 1])

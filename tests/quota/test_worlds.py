@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 from support import GiB, MiB, Out, wait_until
+from support.host import JOB_CC
 from support.nvml import WORLDS
 
 OOM = 2
@@ -44,7 +45,7 @@ def meddled(tmp_path):
           memory[4] = used += CHANGE;
           return 0;
         }"""
-        command = ["cc", f"-DCHANGE={change}", "-shared", "-fPIC", "-o", name]
+        command = [JOB_CC, f"-DCHANGE={change}", "-shared", "-fPIC", "-o", name]
         command += ["-Wl,--no-as-needed", inner, "-x", "c", "-"]
         subprocess.run(command, input=source, text=True, check=True, cwd=tmp_path)
         return {"LD_LIBRARY_PATH": f"{tmp_path}:{machine.env['LD_LIBRARY_PATH']}"}

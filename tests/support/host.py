@@ -13,7 +13,9 @@ from support.build import BIN, ROOT, public_build
 from support.job import Job
 
 PYTHON = os.path.realpath(sys.executable)  # Outside the virtual environment, so any user's.
-BARE_PYTHON = (os.environ.get("JOB_PYTHON", PYTHON), "-I", "-S")  # for another processor's build
+# Another processor's build needs its own of these.
+BARE_PYTHON = (os.environ.get("JOB_PYTHON", PYTHON), "-I", "-S")
+JOB_CC = os.environ.get("JOB_CC", "cc")
 
 
 def as_user(uid: int | None) -> dict[str, Any]:
