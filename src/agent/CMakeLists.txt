@@ -16,6 +16,7 @@ add_library(gpuslice_agent STATIC
   admit/admission_returns.cc
   admit/places.cc
   enforce/quota.cc
+  enforce/cgroup/cap_steps.cc
   enforce/cgroup/cgroups.cc
   enforce/cgroup/driver_cap.cc
   enforce/mps/drain.cc

@@ -72,11 +72,14 @@ bool drops_the_slice(const Option& of_env) {
           value.find(kPreloadVariable) == value.npos);
 }
 
+std::string path_to(const std::string& program) {
+  if (program.find('/') != program.npos) return program;
+  return find_program(program, variable("PATH").value_or("")).value_or("");
+}
+
 // The loader ignores LD_PRELOAD, and removes it, for a program that gains privileges.
 bool gains_privileges(const std::string& program) {
-  const std::string path = program.find('/') != program.npos
-                               ? program
-                               : find_program(program, variable("PATH").value_or("")).value_or("");
+  const std::string path = path_to(program);
   const auto status = status_of(path);
   return status &&
          (((status->st_mode & S_ISUID) != 0 && status->st_uid != getuid()) ||
@@ -109,6 +112,12 @@ std::optional<std::string> way_out(const Arguments& command) {
     }
   }
   return std::nullopt;
+}
+
+bool will_lack_the_library(const Arguments& command) {
+  const std::vector<Stage> stages = stages_of(command);
+  return way_out(command) ||
+         (!stages.empty() && is_static_program(path_to(command[stages.back().index])));
 }
 
 }  // namespace
@@ -157,7 +166,13 @@ Arguments Launch::command_in(const Slice& slice) const {
 
 // A client leaves helpers behind that serve other containers too, and they must not bear the mark.
 Entry Launch::entry_to(const Slice& slice, const Environment& inherited) const {
-  return is_a_client() ? Entry() : process_entry(slice, inherited);
+  if (is_a_client()) return {};
+  Entry entry = process_entry(slice, inherited);
+  const bool is_held_without_it = slice.cgroup || slice.grants.front().gpu.is_instance();
+  if (is_held_without_it && !engine_ && will_lack_the_library(command_)) {
+    entry.variables.push_back(gpus_by_uuid(slice));
+  }
+  return entry;
 }
 
 }  // namespace gpuslice::containers

@@ -10,6 +10,7 @@
 namespace gpuslice {
 namespace {
 
+constexpr const char* kGpusVariable = "CUDA_VISIBLE_DEVICES";
 constexpr const char* kPipeVariable = "CUDA_MPS_PIPE_DIRECTORY";
 constexpr const char* kPercentageVariable = "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
 constexpr const char* kMemoryLimitVariable = "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT";
@@ -68,13 +69,20 @@ Entry process_entry(const Slice& slice, const Environment& inherited) {
   while (ordinals.size() < slice.grants.size()) ordinals.push_back(std::to_string(ordinals.size()));
   Entry entry{.variables = preload_variables(inherited)};
   append(entry.variables, {{ledger::kSliceVariable, slice.directory},
-                           {"CUDA_VISIBLE_DEVICES", join(ordinals, ",")},
+                           {kGpusVariable, join(ordinals, ",")},
                            {"CUDA_DEVICE_ORDER", "PCI_BUS_ID"}});
   append(entry.variables, apptainer::bind(slice.directory, inherited));
   // A job that has its GPUs to itself may run an MPS daemon of its own, and keeps its variables.
   if (slice.is_unshared() && slice.mode != Mode::kOverlap) return entry;
   append(entry.variables, mps_variables(slice));
   return entry;
+}
+
+Assignment gpus_by_uuid(const Slice& slice) {
+  std::vector<std::string> uuids;
+  uuids.reserve(slice.grants.size());
+  for (const Grant& grant : slice.grants) uuids.push_back(grant.gpu.text);
+  return {kGpusVariable, join(uuids, ",")};
 }
 
 Entry exit_entry(const Environment& inherited) {

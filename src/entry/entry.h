@@ -37,6 +37,10 @@ struct Entry {
 // preloadable_quota_library() does.
 Entry process_entry(const Slice& slice, const Environment& inherited);
 
+// Only the quota library knows the slice's own numbering. This leads a program that will not have
+// it to the same GPUs. It is not the rule, since vLLM 0.21 and others take nothing but numbers.
+Assignment gpus_by_uuid(const Slice& slice);
+
 // Takes a process with the environment `inherited` out of its slice, and rids it of the quota
 // library. Its choice of GPUs and its thread percentage stay, since a scheduler sets those too.
 Entry exit_entry(const Environment& inherited);

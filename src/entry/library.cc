@@ -15,6 +15,12 @@
 namespace gpuslice {
 namespace {
 
+bool read_elf_header(const Fd& file, Elf64_Ehdr& header) {
+  return read(file.get(), &header, sizeof header) == sizeof header &&
+         std::memcmp(header.e_ident, ELFMAG, SELFMAG) == 0 &&
+         header.e_ident[EI_CLASS] == ELFCLASS64;
+}
+
 std::optional<std::string> why_unloadable(const std::string& path) {
   const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
   struct stat status {};
@@ -22,8 +28,7 @@ std::optional<std::string> why_unloadable(const std::string& path) {
   // Root can open it all the same, but a job that changes user could not.
   if ((status.st_mode & (S_IRUSR | S_IRGRP | S_IROTH)) == 0) return describe_errno(EACCES);
   Elf64_Ehdr header{};
-  if (read(file.get(), &header, sizeof header) != sizeof header ||
-      std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 || header.e_type != ET_DYN) {
+  if (!read_elf_header(file, header) || header.e_type != ET_DYN) {
     return "it is not a shared library";
   }
   if (header.e_shoff + std::size_t{header.e_shnum} * header.e_shentsize >
@@ -87,6 +92,16 @@ std::optional<std::string> searchable_library_directory() {
     return std::nullopt;
   }
   return directory;
+}
+
+bool is_static_program(const std::string& path) {
+  const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  Elf64_Ehdr header{};
+  if (!read_elf_header(file, header)) return false;
+  std::vector<Elf64_Phdr> segments(header.e_phnum);
+  const auto size = static_cast<ssize_t>(segments.size() * sizeof(Elf64_Phdr));
+  return pread(file.get(), segments.data(), size, static_cast<off_t>(header.e_phoff)) == size &&
+         std::ranges::count(segments, Elf64_Word{PT_INTERP}, &Elf64_Phdr::p_type) == 0;
 }
 
 bool has_lost_quota_library(const Process& process, const Environment& environment) {

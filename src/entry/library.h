@@ -23,6 +23,9 @@ std::string preloadable_quota_library();
 // Its directory, if LD_LIBRARY_PATH can name that, and a job would find no other library there.
 std::optional<std::string> searchable_library_directory();
 
+// Whether the file is a program that starts with no loader, so that nothing can be preloaded.
+bool is_static_program(const std::string& path);
+
 // Whether the process, which has that environment, was to preload the library and runs without it.
 // It reads /proc, and so can block.
 bool has_lost_quota_library(const Process& process, const Environment& environment);

@@ -92,7 +92,7 @@ GPUSLICE_SCHEMA(MpsStatus, state, pipe_directory, memory_used, problem)
 GPUSLICE_SCHEMA(GpuStatus, uuid, index, minor, name, memory_total, memory_usable, memory_granted,
                 memory_free, memory_unmanaged, compute_granted, time_busy, healthy, problem, mps,
                 unmanaged, drained, mig, memory_left_to_host, compute_capability, driver_version,
-                cuda_version, pci_bus_id)
+                cuda_version, pci_bus_id, why_no_driver_cap)
 GPUSLICE_SCHEMA(GrantStatus, uuid, index, memory_limit, memory_used, memory_peak, refusals,
                 compute_limit, compute_used, compute_in_force, held_seconds, memory_refused,
                 memory_needed, gpu_seconds, used_gpu_seconds, busy_seconds)

@@ -57,6 +57,7 @@ struct GpuStatus {
   std::optional<std::string> driver_version;
   std::optional<std::string> cuda_version;
   std::optional<std::string> pci_bus_id;
+  std::optional<std::string> why_no_driver_cap;  // only if the configuration asks for one
 };
 
 inline std::optional<GpuUuid> parent_of(const GpuStatus& gpu) {

@@ -45,9 +45,9 @@ Environment environment_in(const Slice& slice) {
     const Slice slice = Client().acquire(request);
     Environment environment = environment_in(slice);
     if (library == Load::Library::kDropped) {
-      environment = exit_entry(environment).applied_to(environment);
-      // Only the library would take the job to its GPU. On any other it gets nothing at all.
-      environment.set("CUDA_VISIBLE_DEVICES", slice.grants.front().gpu.text);
+      Entry way_out = exit_entry(environment);
+      way_out.variables.push_back(gpus_by_uuid(slice));
+      environment = way_out.applied_to(environment);
     }
     tell(protocol::Granted{slice});
     execve(command[0].c_str(), exec_array(command).data(),

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hardware.cgroups import WITH_CAPS, inside, scratch_cgroup
 from support import BUILD, ROOT, GiB, Out, require, wait_until
-from support.agent import Agent, call, refusal, slices
+from support.agent import Agent, call, gpu, kill, refusal, slices
 
 OOM = 2
 NO_LIBRARY = ("env", "-u", "LD_PRELOAD")
@@ -30,8 +30,9 @@ class Node:
         return job
 
     def keep_company(self, cgroup):
-        self.box.popen(*inside(self.top / cgroup), "sleep", "1000")
+        neighbour = self.box.popen(*inside(self.top / cgroup), "sleep", "1000")
         wait_until((self.top / cgroup / "cgroup.procs").read_text, "the neighbour")
+        return neighbour
 
     def caps(self):
         """What the driver really keeps, by cgroup."""
@@ -85,11 +86,46 @@ def test_a_job_that_drops_the_library_is_held_by_its_own_cgroup(backend, node):
     on.wait_until_clear()
 
 
-def test_a_job_that_drops_the_library_gets_nothing_on_another_gpu(node):
+def test_a_job_that_drops_the_library_has_its_slice_and_nothing_on_another_gpu(node):
     on = node(gpus="2x16GiB")
-    load = [*NO_LIBRARY, "gpuslice-load", "--kernels=1"]
+    job = on.start("own", "--memory 2G --gpu 1", *NO_LIBRARY).init()
+    assert (job.try_alloc(GiB), job.try_alloc(GiB)) == (0, OOM)
+    assert [one["memory_held"] > GiB for one in on.box.inspect()["gpus"]] == [False, True]
+    job.exit()
+    on.wait_until_clear()
+    load = [*NO_LIBRARY, "CUDA_VISIBLE_DEVICES=0", "gpuslice-load", "--kernels=1"]
     assert "OUT_OF_MEMORY" in on.box.run(*on.line("own", "--memory 2G --gpu 1"), *load).stderr
     on.wait_until_clear()
+
+
+def test_a_static_program_is_told_its_gpu_by_uuid_and_any_other_by_number(node):
+    on = node(gpus="2x16GiB")
+    static = [BUILD / "deps/kubernetes-runtime/bin/busybox", "env"]
+    for cgroup, program, gpus in (("one", static, on.box.uuids()[1]), ("two", ["env"], "0")):
+        told = on.box.run(*on.line(cgroup, "--memory 2G --gpu 1"), *program).stdout
+        assert f"CUDA_VISIBLE_DEVICES={gpus}" in told.splitlines()
+
+
+def test_a_request_that_can_have_no_cap_neither_waits_nor_has_others_suspended(node):
+    on = node()
+    on.start("own", "--memory 12G --suspendable").init()
+    on.keep_company("shared.service")
+    for options in ("--wait", "--priority high"):
+        words = f"gpuslice run --memory 12G --mode isolated {options} -- true".split()
+        assert "is a service's" in refusal(on.box.run(*inside(on.top / "shared.service"), *words))
+    assert [(name, one["suspensions"]) for name, one in slices(on.box, "--all").items()] == [
+        ("job", 0)
+    ]
+
+
+def test_a_job_keeps_its_cap_through_a_suspension(node):
+    on = node()
+    job = on.start("own", "--memory 4G --suspendable").init()
+    job.alloc(3 * GiB)
+    on.box.run("gpuslice", "suspend", "job", check=True)
+    on.box.run("gpuslice", "resume", "job", check=True)
+    assert on.caps() == {"own": 4 * GiB}
+    assert (job.try_alloc(GiB // 2), job.try_alloc(GiB)) == (0, OOM)
 
 
 @pytest.mark.parametrize("has_company", [False, True])
@@ -128,6 +164,22 @@ def test_a_job_that_shares_its_cgroup_gets_one_beside_it_which_goes_with_it(node
     job.exit()
     on.wait_until_clear()
     assert cgroup_of(orphan) == "session.scope"
+
+
+def test_a_cgroup_that_outlasts_its_slice_and_its_origin_goes_once_it_is_empty(node):
+    on = node()
+    neighbour = on.keep_company("session.scope")
+    job = on.start("session.scope")
+    orphan = job.eval("import subprocess; subprocess.Popen(['sleep', '1000'], stdout=-3).pid")
+    kill(neighbour.pid)
+    (on.top / "session.scope").rmdir()
+    job.exit()
+    wait_until(lambda: not slices(on.box), "the slice to be freed")
+    assert cgroup_of(orphan).startswith("gpuslice-") and not on.caps()
+    kill(orphan)
+    on.keep_company("later.scope")
+    on.start("later.scope").exit()
+    on.wait_until_clear()
 
 
 @pytest.mark.parametrize(
@@ -206,6 +258,15 @@ def test_a_pods_cap_is_the_sum_of_its_containers(node):
     wait_until(lambda: on.caps() == {pod: 3 * GiB}, "the cap to fall")
     call(on.box, "release", key="two")
     on.wait_until_clear()
+
+
+def test_ls_and_doctor_say_why_a_gpu_can_have_no_cap(node):
+    on = node(driver_version=13020)
+    assert gpu(on.box)["why_no_driver_cap"] == "it needs driver 615 or later"
+    doctor = on.box.run("gpuslice", "doctor")
+    assert doctor.returncode == 1 and "615 or later; so it is granted only whole" in doctor.stdout
+    on.agent.reconfigure("version: v1")
+    wait_until(lambda: "why_no_driver_cap" not in gpu(on.box), "the cap to be off")
 
 
 def test_the_self_test_checks_the_cap(node):

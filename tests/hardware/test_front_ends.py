@@ -190,3 +190,10 @@ def test_the_plugin_has_the_driver_cap_its_pod():
         node.kubelet.prepare(pod)
         (cap,) = node.box.inspect()["gpus"][0]["caps"]
         assert (cap["cgroup"], cap["hard"]) == (cgroup.stat().st_ino, 3 * GiB)
+
+
+def test_the_plugin_offers_no_share_that_cannot_have_a_required_cap():
+    config = "gpuslice: {driverCap: true, mode: isolated, kubernetes: {byMemory: all}}"
+    with plugin_node(config) as node:
+        wait_until(lambda: "requires: it needs driver 615" in node.log(), "the reason")
+        node.has_free(0, "gpuslice.io/memory-gib")

@@ -101,6 +101,13 @@ def test_a_whole_instance_is_left_as_it_is(divided):
     assert "GPU 0:2 is taken whole" in refusal(run(box, "--gpu 0:2 --memory 1G"))
 
 
+def test_a_command_that_drops_the_library_is_still_led_to_its_instance(divided):
+    box = divided()
+    job = box.job("gpuslice", "run", "--gpu=0:2", "--", "env", "-u", "LD_PRELOAD").init()
+    assert (job.try_alloc(9 * GiB), job.try_alloc(GiB)) == (0, OOM)
+    assert [held > 0 for held in holders(box).values()] == [False, False, True]
+
+
 def test_a_job_gets_at_most_one_instance(divided):
     box = divided()
     assert "no other GPU beside" in refusal(run(box, "--gpu 0:0,0:1 --memory 1G"))
@@ -128,7 +135,8 @@ def test_memory_that_compute_instances_share_counts_once(world, divided):
 @either_world
 def test_a_fault_on_the_parent_reaches_every_instance(world, divided):
     box = divided(**world)
-    jobs = [hold(box, f"--gpu {name} --memory 1G --name on-{name}") for name in ("0:1", "1")]
+    size = "--memory 1G --mode isolated"
+    jobs = [hold(box, f"--gpu {name} {size} --name on-{name}") for name in ("0:1", "1")]
 
     def has_struck():
         box.set("xid.0=79")  # Until the agent has subscribed, it is not heard.
@@ -138,6 +146,10 @@ def test_a_fault_on_the_parent_reaches_every_instance(world, divided):
     warnings = {name: one["warnings"] for name, one in slices(box).items()}
     assert warnings == {"on-0:1": ["the driver reported Xid error 79"], "on-1": []}
     assert all(job.exit() == 0 for job in jobs)
+
+    box.set("xid.0=79")
+    box.set("mig.0=20GiB")
+    assert "Xid error 79" in refusal(run(box, "--gpu 0:0"))
 
 
 def test_the_agent_notices_what_an_administrator_changes(divided, tmp_path):

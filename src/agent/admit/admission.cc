@@ -103,6 +103,10 @@ void Admission::submit(const CallerPtr& caller, Request request, bool is_standin
   const std::optional<Places::Place> place = places_.reclaim(owner.uid, request.key);
   const Ticket ticket = place ? place->ticket : next_ticket_++;
   const Moment give_up_at = loop_.in(request.wait.value_or(0ms));
+  const Slice wanted{.leader = leader,
+                     .lease = request.lease,
+                     .whole = request.demand.is_whole_gpu(),
+                     .is_a_containers = request.container.has_value()};
   pending_.emplace(ticket, Pending{.caller = caller,
                                    .request = std::move(request),
                                    .owner = owner,
@@ -115,7 +119,14 @@ void Admission::submit(const CallerPtr& caller, Request request, bool is_standin
     finish(ticket, protocol::Done{});
     wake_();
   });
-  if (!place && join_blocked(ticket)) return;
+  if (place) return arrive(ticket);  // The last agent has vetted it.
+  enforcer_.vet(wanted, peer.pid, [this, ticket](const Failure& failure) {
+    if (failure) return finish(ticket, protocol::Failure::from(*failure));
+    if (pending_.contains(ticket) && !join_blocked(ticket)) arrive(ticket);
+  });
+}
+
+void Admission::arrive(Ticket ticket) {
   arrivals_.push_back(ticket);
   wake_();
 }

@@ -79,6 +79,7 @@ class Admission {
   };
 
   void check_capacity(uid_t uid) const;
+  void arrive(Ticket ticket);
   bool join_blocked(Ticket ticket);
   // For that user or, with none, for anybody.
   bool is_taken(const std::string& name, std::optional<uid_t> uid) const;

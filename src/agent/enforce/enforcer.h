@@ -63,7 +63,10 @@ class Enforcer {
   virtual void report(const GpuState&, GpuStatus&) const {}
   virtual void restore() {}  // puts back files of its own that have been removed
 
-  // A slice's life. prepare() says why a plan cannot be carried out yet, and sets about that.
+  // A slice's life. vet() refuses what confirm() is sure to, before the request can queue or have
+  // others suspended. `wanted` has no ID or grants yet, and `done` may come at once.
+  virtual void vet(const Slice& /*wanted*/, pid_t /*caller*/, const Completion& done) { done({}); }
+  // Says why a plan cannot be carried out yet, and sets about that.
   virtual std::optional<std::string> prepare(const Plan&, const Credentials&, const Policy&,
                                              GpuStates) {
     return std::nullopt;

@@ -29,6 +29,9 @@ class Enforcers final : public Enforcer {
   }
   void restore() override { each(&Enforcer::restore); }
 
+  void vet(const Slice& wanted, pid_t caller, const Completion& done) override {
+    each(&Enforcer::vet, wanted, caller, after_all(done));
+  }
   std::optional<std::string> prepare(const Plan& plan, const Credentials& owner,
                                      const Policy& policy, GpuStates gpu_states) override {
     for (const auto& one : all_) {
@@ -39,16 +42,7 @@ class Enforcers final : public Enforcer {
   void complete(Slice& slice) const override { each(&Enforcer::complete, slice); }
   void apply(RunningSlice& running) override { each(&Enforcer::apply, running); }
   void confirm(RunningSlice& running, const Occasion& occasion, const Completion& done) override {
-    struct Answers {
-      std::size_t left;
-      Failure first;
-    };
-    const auto answers = std::make_shared<Answers>(Answers{all_.size()});
-    const Completion count = [answers, done](const Failure& failure) {
-      if (!answers->first) answers->first = failure;
-      if (--answers->left == 0) done(answers->first);
-    };
-    each(&Enforcer::confirm, running, occasion, count);
+    each(&Enforcer::confirm, running, occasion, after_all(done));
   }
   Drain drain_for(const Slice& slice, Milliseconds how_long) override {
     std::vector<Drain> drains;
@@ -86,8 +80,21 @@ class Enforcers final : public Enforcer {
 
  private:
   template <typename Method, typename... Arguments>
-  void each(Method method, Arguments&... arguments) const {
+  void each(Method method, Arguments&&... arguments) const {
     for (const auto& one : all_) std::invoke(method, *one, arguments...);
+  }
+
+  // Once each enforcer has called the result, `done` gets the first failure.
+  Completion after_all(const Completion& done) const {
+    struct Answers {
+      std::size_t left;
+      Failure first;
+    };
+    const auto answers = std::make_shared<Answers>(Answers{all_.size()});
+    return [answers, done](const Failure& failure) {
+      if (!answers->first) answers->first = failure;
+      if (--answers->left == 0) done(answers->first);
+    };
   }
 
   List all_;

@@ -133,10 +133,11 @@ void Agent::reply_when_in_force(const CallerPtr& caller, SliceId id, Occasion::K
   RunningSlice* running = slices_.find(id);
   if (running == nullptr) return caller->reply(reply);
   enforcers_.confirm(*running, {kind, caller->peer().pid}, [=, this](const Failure& failure) {
-    if (!failure) return caller->reply(reply);
-    if (RunningSlice* refused = kind == Occasion::Kind::kGrant ? slices_.find(id) : nullptr;
-        refused != nullptr && refused->attached().empty()) {
-      refused->note_release();
+    RunningSlice* granted = kind == Occasion::Kind::kGrant ? slices_.find(id) : nullptr;
+    // The enforcers may have added to the slice.
+    if (!failure) return caller->reply(granted != nullptr ? Granted{granted->slice()} : reply);
+    if (granted != nullptr && granted->attached().empty()) {
+      granted->note_release();
       wake();
     }
     caller->fail(*failure);

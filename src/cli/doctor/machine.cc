@@ -234,8 +234,7 @@ void check_mps(Findings& findings, const StateDirectory& state, const Status& st
   }
 }
 
-void check_enforcers(Findings& findings, const StateDirectory& state, const std::vector<Gpu>& gpus,
-                     const Status& status) {
+void check_enforcers(Findings& findings, const StateDirectory& state, const Status& status) {
   findings.begin("limits");
   std::map<std::string, std::vector<std::string>> names_by_enforcers;
   for (const SliceStatus& slice : status.slices) {
@@ -259,11 +258,11 @@ void check_enforcers(Findings& findings, const StateDirectory& state, const std:
   if (setting == DriverCap::kOff)
     return findings.ok("the driver's own cap is off (gpuslice.driverCap)");
   bool all_can = true;
-  for (const Gpu& gpu : gpus) {
-    const std::string why = nvidia::device_of(gpu).can.why_no_driver_cap;
-    if (why.empty()) continue;
+  for (const GpuStatus& gpu : status.gpus) {
+    if (!gpu.why_no_driver_cap) continue;
     all_can = false;
-    const std::string text = fmt::format("GPU {} cannot have the driver's cap: {}", gpu.index, why);
+    const std::string text =
+        fmt::format("GPU {} cannot have the driver's cap: {}", gpu.index, *gpu.why_no_driver_cap);
     if (setting == DriverCap::kRequired) {
       findings.problem(text + "; so it is granted only whole",
                        "set gpuslice.driverCap to wherePossible");
@@ -318,7 +317,7 @@ std::vector<GpuStatus> check_machine(Findings& findings) {
   const Status status = check_agent(findings, state);
   check_mps(findings, state, status);
   check_compute_modes(findings, gpus, status);
-  check_enforcers(findings, state, gpus, status);
+  check_enforcers(findings, state, status);
 
   std::vector<GpuStatus> identities;
   identities.reserve(gpus.size());

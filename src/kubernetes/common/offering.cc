@@ -20,14 +20,9 @@ std::string why_withdrawn(const GpuStatus& gpu, Mode mode) {
 }
 
 std::string why_no_capped_slices(const GpuStatus& gpu, const Config& config) {
-  constexpr std::pair kFirstCudaWithCaps{13, 4};
-  std::pair<int, int> cuda = kFirstCudaWithCaps;
-  if (const auto parts = split(gpu.cuda_version.value_or(""), '.'); parts.size() == 2) {
-    cuda = {parse_integer<int>(parts[0]).value_or(0), parse_integer<int>(parts[1]).value_or(0)};
-  }
-  const bool can_cap = !gpu.mig && !gpu.memory_left_to_host && cuda >= kFirstCudaWithCaps;
-  if (can_cap || config.driver_cap != DriverCap::kRequired) return {};
-  return "it cannot have the driver's cap, which gpuslice.driverCap requires";
+  if (!gpu.why_no_driver_cap || config.driver_cap != DriverCap::kRequired) return {};
+  return "it cannot have the driver's cap, which gpuslice.driverCap requires: " +
+         *gpu.why_no_driver_cap;
 }
 
 std::vector<std::string> device_nodes_of(const GpuStatus& gpu) {

@@ -189,6 +189,7 @@ void Cgroups::dissolve(const CappedCgroup& cgroup) const {
   // They may be starting others meanwhile.
   for (int tries = 0; rmdir(cgroup.directory.c_str()) != 0 && errno != ENOENT; ++tries) {
     if (errno != EBUSY || tries == 100) throw_errno("remove", cgroup.directory);
+    if (!is_cgroup(cgroup.origin)) return;
     const Fd origin = open_file(cgroup.origin + "/cgroup.procs", O_WRONLY);
     for (const std::string& pid : words(read_control(cgroup.directory + "/cgroup.procs"))) {
       std::ignore = write(origin.get(), pid.data(), pid.size());  // It may have ended.

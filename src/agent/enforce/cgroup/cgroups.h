@@ -26,7 +26,8 @@ class Cgroups {
   // are on all the way down, it takes the process for an ancestor's, and the cap holds nobody.
   void show_to_driver(const std::string& directory) const;
   void move(pid_t pid, const std::string& directory) const;
-  // Removes a cgroup that was made for a job, and puts back whatever is left in it.
+  // Removes a cgroup that was made for a job, and puts back whatever is left in it. If the cgroup
+  // that the job came from has gone, they both stay.
   void dissolve(const CappedCgroup& cgroup) const;
 
  private:

@@ -3,10 +3,10 @@
 // that, and stays until the cap is off again, so the next agent finishes whatever this one began.
 #include "agent/enforce/cgroup/driver_cap.h"
 
-#include "agent/enforce/cgroup/cgroups.h"
+#include "agent/enforce/cgroup/cap_steps.h"
 #include "agent/lifecycle/running_slices.h"
 #include "agent/observe/monitored_gpu.h"
-#include "base/files.h"
+#include "base/text.h"
 
 namespace gpuslice {
 namespace {
@@ -23,96 +23,10 @@ constexpr int kMostTriesToClear = 3;
 constexpr Bytes kCapOnOtherGpus = 64 * kMiB;
 constexpr const char* kStartedWithout = "it started without one";
 
-bool needs_a_cap(const Slice& slice) {
-  return slice.enforced() && !slice.is_unshared() && !(slice.whole && slice.shares_memory);
-}
+bool needs_a_cap(const Slice& slice) { return slice.enforced() && !slice.whole; }
 
-CappedCgroup find_cgroup(const Slice& slice, pid_t caller) {
-  const Cgroups cgroups = Cgroups::mounted();
-  if (slice.lease && slice.lease->any_user) {
-    if (!slice.lease->pod.empty()) return {cgroups.of_pod(slice.lease->pod)};
-    throw Error(Code::kInvalid, "it is not known to be one pod's",
-                "under DRA, have the pod's claim made from a ResourceClaimTemplate");
-  }
-  if (slice.lease || !slice.leader) return {cgroups.of_slurm_job(caller, slice.key)};
-  if (slice.is_a_containers && slice.leader->pid == caller) {
-    throw Error(Code::kInvalid, "the engine has yet to make the container's cgroup",
-                "give the container a gpuslice.io device, in place of 'gpuslice run'");
-  }
-  // An engine has made that for the container, and expects to find it there.
-  if (slice.is_a_containers) return {cgroups.of_container(slice.leader->pid)};
-  return cgroups.for_job_of(slice.leader->pid, fmt::format("gpuslice-{}", slice.id));
-}
-
-// A cap that is there already is not ours to replace, nor to take a job out of.
-Failure cap_found_on(const std::string& directory, const std::vector<nvidia::Gpu>& gpus) {
-  for (const nvidia::Gpu& gpu : gpus) {
-    std::optional<Bytes> limit;
-    failure_of([&] { limit = nvidia::cgroup_cap(gpu, directory).limit; });
-    if (!limit) continue;
-    return Error(Code::kInvalid,
-                 fmt::format("{} already has a cap of {} on GPU {}", printable(directory),
-                             format_size(*limit), gpu.index),
-                 "ask whoever set that to take it off");
-  }
-  return {};
-}
-
-// Where the driver keeps the count itself, it refuses a cap below what is in use. So a job that has
-// been shrunk is held to what it has, until it has less.
-void put_cap_in_force(const nvidia::Gpu& gpu, const std::string& directory, Bytes limit) {
-  const nvidia::CgroupCap found = nvidia::cgroup_cap(gpu, directory);
-  const Bytes wanted = std::max(limit, found.limit ? std::min(found.used, *found.limit) : 0);
-  if (found.limit == wanted) return;
-  nvidia::set_cgroup_cap(gpu, directory, wanted);
-  const std::optional<Bytes> kept = nvidia::cgroup_cap(gpu, directory).limit;
-  if (kept && std::abs(*kept - wanted) < kMiB) return;  // It may count in pages.
-  throw Error(Code::kGpuFault,
-              fmt::format("a cap of {} on GPU {} reads back as {}", format_size(wanted), gpu.index,
-                          kept ? format_size(*kept) : "none"));
-}
-
-// One step's work, which shares nothing with the loop.
-struct CapStep {
-  CappedCgroup cgroup;
-  std::vector<std::pair<nvidia::Gpu, std::optional<Bytes>>> limits;
-  std::vector<Process> newcomers;  // to be moved in
-  std::vector<Process> leaders;    // that should be there
-
-  void operator()() const {
-    const Cgroups cgroups = Cgroups::mounted();
-    const std::string& directory = cgroup.directory;
-    const bool is_wanted =
-        std::ranges::any_of(limits, [](const auto& one) { return bool(one.second); });
-    if (!is_wanted && !status_of(directory)) return;
-    if (is_wanted) cgroups.show_to_driver(directory);
-    if (!newcomers.empty()) make_directory(directory, 0755);
-    const Failure failure = failure_of([this] { set_limits(); });
-    if (!is_wanted && !cgroup.origin.empty()) cgroups.dissolve(cgroup);
-    if (failure) throw Error(*failure);
-    for (const Process& process : newcomers) {
-      if (process.alive()) cgroups.move(process.pid, directory);
-    }
-    for (const Process& process : leaders) {
-      std::string place;
-      failure_of([&] { place = cgroups.of_process(process.pid) + "/"; });
-      if (!place.empty() && !place.starts_with(directory + "/") && process.alive()) {
-        throw Error(Code::kInvalid, "its first process has left " + directory);
-      }
-    }
-  }
-
-  void set_limits() const {
-    for (const auto& [gpu, limit] : limits) {
-      if (gpu.handle == nullptr) throw Error(Code::kGpuFault, gpu.uuid.text + " is not there");
-      if (limit) {
-        put_cap_in_force(gpu, cgroup.directory, *limit);
-      } else if (nvidia::cgroup_cap(gpu, cgroup.directory).limit) {
-        nvidia::set_cgroup_cap(gpu, cgroup.directory, std::nullopt);
-      }
-    }
-  }
-};
+// Slurm makes a job's cgroup after the grant, and each task asks before it starts.
+bool is_slurms(const Slice& slice) { return slice.lease && !slice.lease->any_user; }
 
 }  // namespace
 
@@ -128,6 +42,25 @@ void DriverCapEnforcer::describe(const Device& device, GpuState& gpu_state) cons
   if (setting_ == DriverCap::kRequired) gpu_state.why_no_driver_cap = why_not_on(device);
 }
 
+void DriverCapEnforcer::report(const GpuState& gpu_state, GpuStatus& status) const {
+  const MonitoredGpu* gpu = node_.gpus.find(gpu_state.gpu);
+  if (setting_ == DriverCap::kOff || gpu == nullptr) return;
+  if (std::string why = why_not_on(gpu->device()); !why.empty()) {
+    status.why_no_driver_cap = std::move(why);
+  }
+}
+
+// If no GPU can have the cap, it is placement that says why.
+void DriverCapEnforcer::vet(const Slice& wanted, pid_t caller, const Completion& done) {
+  if (setting_ != DriverCap::kRequired || !needs_a_cap(wanted) || is_slurms(wanted) ||
+      gpus_with_caps().empty()) {
+    return done({});
+  }
+  const auto confirmation = expect(wanted.id, {Occasion::Kind::kGrant, caller}, done);
+  look_for_cgroup(wanted, confirmation,
+                  [this, confirmation](const CappedCgroup&) { answer(*confirmation, {}); });
+}
+
 void DriverCapEnforcer::confirm(RunningSlice& running, const Occasion& occasion,
                                 const Completion& done) {
   const Slice& slice = running.slice();
@@ -139,16 +72,20 @@ void DriverCapEnforcer::confirm(RunningSlice& running, const Occasion& occasion,
     if (running.why_no_driver_cap.empty()) running.why_no_driver_cap = kStartedWithout;
     return done({});
   }
-  // Slurm makes a job's cgroup after the grant, and each task asks before it starts.
-  const bool is_slurms = slice.lease && !slice.lease->any_user;
-  if (is_slurms && occasion.kind == Occasion::Kind::kGrant) return done({});
+  if (is_slurms(slice) && occasion.kind == Occasion::Kind::kGrant) return done({});
+  const auto confirmation = expect(slice.id, occasion, done);
+  is_change ? await_cap(*slice.cgroup, confirmation) : locate(slice, confirmation);
+}
 
-  const auto confirmation = std::make_shared<Confirmation>(Confirmation{slice.id, occasion, done});
+std::shared_ptr<DriverCapEnforcer::Confirmation> DriverCapEnforcer::expect(SliceId slice,
+                                                                           const Occasion& occasion,
+                                                                           const Completion& done) {
+  auto confirmation = std::make_shared<Confirmation>(Confirmation{slice, occasion, done});
   confirmation->timeout = node_.loop.after(kCapTimeout, [this, &late = *confirmation] {
     answer(late,
            Error(Code::kTimeout, "the driver did not answer in " + format_duration(kCapTimeout)));
   });
-  is_change ? await_cap(*slice.cgroup, confirmation) : locate(slice, confirmation);
+  return confirmation;
 }
 
 void DriverCapEnforcer::answer(Confirmation& confirmation, const Failure& failure) {
@@ -185,35 +122,33 @@ void DriverCapEnforcer::locate(const Slice& slice,
     const std::string why = gpu != nullptr ? why_not_on(gpu->device()) : "its GPU is not there";
     if (!why.empty()) return answer(*confirmation, Error(Code::kInvalid, why));
   }
-  struct Found {
-    CappedCgroup cgroup;
-    Failure earlier_cap;
-  };
-  const auto found = std::make_shared<Found>();
+  look_for_cgroup(slice, confirmation, [this, confirmation](const CappedCgroup& cgroup) {
+    RunningSlice* running = node_.slices.find(confirmation->slice);
+    if (running == nullptr || running->has_ended()) throw Error(Code::kNotFound, "it has ended");
+    const auto& recorded = running->slice().cgroup;  // Another task may have been first.
+    if (recorded && recorded->directory != cgroup.directory) {
+      throw Error(Code::kInvalid, "this process is outside " + printable(recorded->directory));
+    }
+    if (!recorded) running->amend([&](Slice& changed) { changed.cgroup = cgroup; });
+    await_cap(cgroup, confirmation);
+  });
+}
+
+void DriverCapEnforcer::look_for_cgroup(const Slice& slice,
+                                        const std::shared_ptr<Confirmation>& confirmation,
+                                        std::function<void(const CappedCgroup&)> use) {
+  const auto found = std::make_shared<FoundCgroup>();
   std::vector<nvidia::Gpu> gpus;
   for (const GpuUuid& gpu : gpus_with_caps()) gpus.push_back(handle_of_(gpu));
   node_.loop.in_background(
       [found, slice, gpus, caller = confirmation->occasion.caller] {
-        const CappedCgroup& cgroup = found->cgroup = find_cgroup(slice, caller);
-        found->earlier_cap =
-            cap_found_on(cgroup.origin.empty() ? cgroup.directory : cgroup.origin, gpus);
+        *found = find_cgroup(slice, caller, gpus);
       },
-      [this, found, confirmation](const Failure& not_found) {
-        const CappedCgroup& cgroup = found->cgroup;
-        const Failure failure = not_found ? not_found : failure_of([&] {
-          RunningSlice* running = node_.slices.find(confirmation->slice);
-          if (running == nullptr || running->has_ended())
-            throw Error(Code::kNotFound, "it has ended");
-          if (const auto& recorded = running->slice().cgroup) {  // Another task was first.
-            if (recorded->directory == cgroup.directory) return;
-            throw Error(Code::kInvalid,
-                        "this process is outside " + printable(recorded->directory));
-          }
-          if (found->earlier_cap && !groups_.contains(cgroup.directory))
-            throw Error(*found->earlier_cap);
-          running->amend([&](Slice& changed) { changed.cgroup = cgroup; });
-        });
-        failure ? answer(*confirmation, failure) : await_cap(cgroup, confirmation);
+      [this, found, confirmation, use = std::move(use)](Failure failure) {
+        const bool is_ours = !slices_in(found->cgroup).empty();
+        if (!failure && !is_ours) failure = found->earlier_cap;
+        if (!failure) failure = failure_of([&] { use(found->cgroup); });
+        if (failure) answer(*confirmation, failure);
       });
 }
 
@@ -236,11 +171,11 @@ DriverCapEnforcer::Group& DriverCapEnforcer::group_of(const CappedCgroup& cgroup
   return groups_.try_emplace(cgroup.directory, Group{cgroup}).first->second;
 }
 
-std::vector<RunningSlice*> DriverCapEnforcer::slices_in(const Group& group) const {
+std::vector<RunningSlice*> DriverCapEnforcer::slices_in(const CappedCgroup& wanted) const {
   std::vector<RunningSlice*> found;
   for (RunningSlice& running : node_.slices) {
     const auto& cgroup = running.slice().cgroup;
-    if (cgroup && cgroup->directory == group.cgroup.directory) found.push_back(&running);
+    if (cgroup && cgroup->directory == wanted.directory) found.push_back(&running);
   }
   return found;
 }
@@ -255,7 +190,7 @@ bool DriverCapEnforcer::counts(const RunningSlice& running, const Group& group) 
 
 DriverCapEnforcer::Limits DriverCapEnforcer::limits_of(const Group& group) const {
   Limits limits;
-  for (const RunningSlice* running : slices_in(group)) {
+  for (const RunningSlice* running : slices_in(group.cgroup)) {
     for (const Grant& grant : running->slice().grants) {
       std::optional<Bytes>& limit = limits[grant.gpu];
       if (counts(*running, group)) limit = limit.value_or(0) + grant.memory;
@@ -263,7 +198,7 @@ DriverCapEnforcer::Limits DriverCapEnforcer::limits_of(const Group& group) const
   }
   // With no library to renumber them, a program takes the machine's first GPU. A pod or a Slurm job
   // may have been given others by other means, and it is for its scheduler to hide the rest.
-  for (const RunningSlice* running : slices_in(group)) {
+  for (const RunningSlice* running : slices_in(group.cgroup)) {
     if (running->slice().lease) continue;
     for (const GpuUuid& gpu : gpus_with_caps()) {
       std::optional<Bytes>& limit = limits[gpu];
@@ -300,12 +235,15 @@ void DriverCapEnforcer::tend(Group& group) {
 
   CapStep step{group.cgroup};
   for (const auto& [gpu, limit] : limits) step.limits.emplace_back(handle_of_(gpu), limit);
-  for (const RunningSlice* running : slices_in(group)) {
+  for (const RunningSlice* running : slices_in(group.cgroup)) {
     const Slice& slice = running->slice();
     if (!counts(*running, group) || !slice.leader || !slice.ends_with_its_command()) continue;
     step.leaders.push_back(*slice.leader);
     if (slice.cgroup && !slice.cgroup->proven && !slice.cgroup->origin.empty())
       step.newcomers.push_back(*slice.leader);
+  }
+  if (!step.newcomers.empty()) {
+    for (const RunningSlice& running : node_.slices) step.running.insert(running.slice().id);
   }
   group.is_working = true;
   node_.loop.in_background(step,
@@ -321,7 +259,7 @@ void DriverCapEnforcer::conclude(Group& group, const Failure& failure) {
   const Confirmations served = std::exchange(group.served, {});
   Failure unsaved;
   bool has_finished = false;
-  for (RunningSlice* running : slices_in(group)) {
+  for (RunningSlice* running : slices_in(group.cgroup)) {
     const auto& cgroup = running->slice().cgroup;
     if (!cgroup) continue;
     if (!failure && !cgroup->proven && awaits(served, running->slice())) {

@@ -15,6 +15,8 @@ class DriverCapEnforcer final : public Enforcer {
 
   void describe(const Device& device, GpuState& gpu_state) const override;
   void maintain(GpuStates) override { tend_all(); }
+  void report(const GpuState& gpu_state, GpuStatus& status) const override;
+  void vet(const Slice& wanted, pid_t caller, const Completion& done) override;
   void confirm(RunningSlice& running, const Occasion& occasion, const Completion& done) override;
   bool lets_go(RunningSlice& running) override;
   void configure(const Config& config) override { setting_ = config.driver_cap; }
@@ -44,12 +46,17 @@ class DriverCapEnforcer final : public Enforcer {
 
   std::string why_not_on(const Device& device) const;
   std::vector<GpuUuid> gpus_with_caps() const;
+  std::shared_ptr<Confirmation> expect(SliceId slice, const Occasion& occasion,
+                                       const Completion& done);
+  // A failure to find it, or one that `use` throws, is the confirmation's answer.
+  void look_for_cgroup(const Slice& slice, const std::shared_ptr<Confirmation>& confirmation,
+                       std::function<void(const CappedCgroup&)> use);
   void locate(const Slice& slice, const std::shared_ptr<Confirmation>& confirmation);
   void await_cap(const CappedCgroup& cgroup, const std::shared_ptr<Confirmation>& confirmation);
   void answer(Confirmation& confirmation, const Failure& failure);
   static bool awaits(const Confirmations& confirmations, const Slice& slice);
   Group& group_of(const CappedCgroup& cgroup);
-  std::vector<RunningSlice*> slices_in(const Group& group) const;
+  std::vector<RunningSlice*> slices_in(const CappedCgroup& wanted) const;
   bool counts(const RunningSlice& running, const Group& group) const;
   Limits limits_of(const Group& group) const;
   void tend_all();

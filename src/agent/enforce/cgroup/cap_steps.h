@@ -1,0 +1,32 @@
+// The slow work behind the driver's cap. It runs in the background, shares nothing with the loop,
+// and throws as Cgroups does.
+#pragma once
+
+#include <set>
+
+#include "base/error.h"
+#include "nvidia/nvml.h"
+#include "slices/slice.h"
+
+namespace gpuslice {
+
+struct FoundCgroup {
+  CappedCgroup cgroup;
+  Failure earlier_cap;  // It has a cap, or the one that the job would leave for it has.
+};
+
+// Where the slice's cap would go. It changes nothing, and needs no grants.
+FoundCgroup find_cgroup(const Slice& slice, pid_t caller, const std::vector<nvidia::Gpu>& gpus);
+
+// Brings one cgroup to its limits. With none left, a cgroup that was made for a job goes too.
+struct CapStep {
+  CappedCgroup cgroup;
+  std::vector<std::pair<nvidia::Gpu, std::optional<Bytes>>> limits;
+  std::vector<Process> newcomers;  // to be moved in
+  std::vector<Process> leaders;    // that should be there
+  std::set<SliceId> running;       // with newcomers, all of the agent's slices
+
+  void operator()() const;
+};
+
+}  // namespace gpuslice
