@@ -31,6 +31,7 @@ add_library(gpuslice_agent STATIC
   lifecycle/stop.cc
   lifecycle/stopper.cc
   lifecycle/suspender.cc
+  lifecycle/suspender_returns.cc
   lifecycle/vacancies.cc
   observe/drains.cc
   observe/host_memory.cc

@@ -1,6 +1,8 @@
 add_executable(gpuslice
+  batch/batch.cc
   batch/command.cc
   batch/file.cc
+  batch/log_directory.cc
   batch/record.cc
   batch/report.cc
   batch/task.cc

@@ -1,4 +1,4 @@
-add_library(gpuslice_selftest STATIC checks.cc load.cc report.cc)
+add_library(gpuslice_selftest STATIC checks.cc load.cc measurements.cc report.cc)
 set_source_files_properties(report.cc PROPERTIES
   COMPILE_DEFINITIONS GPUSLICE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(gpuslice_selftest

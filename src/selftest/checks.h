@@ -34,6 +34,14 @@ class Examination {
  private:
   friend std::span<const Check> all_checks();
 
+  static constexpr Bytes kRoomForAContext = kGiB;  // The largest GPUs' take some 700 MiB.
+  static constexpr int kShares[] = {25, 50};
+
+  // The check cannot be made here and now.
+  struct Skipped {
+    std::string reason;
+  };
+
   void check_cap();
   void check_driver_cap();
   void check_view();
@@ -49,6 +57,7 @@ class Examination {
   void require_mps() const;
   bool has_company(std::optional<Mode> mode = std::nullopt) const;
 
+  // In measurements.cc, with the checks of shares and throughput.
   // Runs busy jobs at once, and gives what each achieved while all were running.
   struct Achievement {
     double kernels_a_second;
