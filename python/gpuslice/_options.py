@@ -33,6 +33,8 @@ def spell(*, share: Share | None = None, gpu: GpuIds | None = None, **plain: obj
     """True is a bare flag, and None and False are left out."""
     if isinstance(share, float) and 0 < share <= 1:
         share = Fraction(share).limit_denominator(1_000_000)  # so that three of 1 / 3 make a whole
+    if isinstance(plain.get("gpus"), (list, tuple)):
+        raise InvalidRequestError("gpus= is how many GPUs to take; name them with gpu=")
     options = []
     for name, value in {**plain, "share": share, "gpu": gpu_list(gpu)}.items():
         if name in _TIMES and not isinstance(value, (bool, str, type(None))):

@@ -14,6 +14,7 @@
   X(nvml_accounting, "0|1", "0", "accounting mode is on") \
   X(utilization, "NUMBER", "0", "the least utilisation that NVML reports, in percent") \
   X(nvml_hangs, "0|1", "0", "NVML's calls about the GPU block") \
+  X(nvml_compute_mode, "given|not_supported|no_permission", "given", "how NVML answers a question about the compute mode") \
   X(nvml_init_failures, "NUMBER", "0", "so many of the next nvmlInit calls fail") \
   X(nvml_long_records, "0|1", "0", "the _v3 process lists have 32-byte records, as in 535.43 to 535.86") \
   X(mps_nvml_clients, "mps_list|both_lists", "both_lists", "where NVML lists clients")

@@ -313,6 +313,11 @@ NVML_API Return nvmlDeviceGetMemoryInfo(Device device, Memory* out) {
 }
 
 NVML_API Return nvmlDeviceGetComputeMode(Device device, int* out) {
+  const Return refusal = with_board(device, [](Machine& machine, int gpu) {
+    const auto answer = machine.choice(Knob::nvml_compute_mode, gpu);
+    return answer == "given" ? kSuccess : answer == "not_supported" ? kNotSupported : kNoPermission;
+  });
+  if (refusal != kSuccess) return refusal;
   return report_of_board(device, out, [](Machine& machine, int gpu) {
     return static_cast<int>(machine.get(Knob::compute_mode, gpu));
   });

@@ -14,7 +14,8 @@ void add_rank_commands(Parser& program) {
   survey.divert_failures([](const Error& error) { remark(error.what()); });
   survey.action([] {
     for (const nvidia::Gpu& gpu : nvidia::discover_gpus()) {
-      fmt::print("{} {} {}\n", gpu.uuid.text, gpu.index, gpu.capability);
+      fmt::print("{} {} {} {}\n", gpu.uuid.text, gpu.index, gpu.capability,
+                 gpu.instance ? gpu.instance->parent.text : "-");
     }
     return 0;
   });

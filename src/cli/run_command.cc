@@ -144,13 +144,13 @@ int run_in_slice(Run& run) {
   refuse_to_nest();
   preloadable_quota_library();  // A broken installation should not have to queue to be told.
   const containers::Launch launch(run.command, [&] { return typed_options(run); });
-  if (const auto warning = launch.warning()) remark("gpuslice: warning: " + *warning);
 
   run.request.command = summarize_command(run.command);
   run.request.demand.visible_gpus = visible_gpus();
   launch.amend(run.request);
   if (run.report && run.request.wait) end_with_reader(run.report);
   const Slice slice = acquire_when_name_is_free(run);
+  if (const auto warning = launch.warning(slice)) remark("gpuslice: warning: " + *warning);
 
   for (const auto& [name, value] : launch.entry_to(slice, Environment::current()).variables) {
     if ((value ? setenv(name.c_str(), value->c_str(), 1) : unsetenv(name.c_str())) != 0) {

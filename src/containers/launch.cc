@@ -87,6 +87,18 @@ bool gains_privileges(const std::string& program) {
           (getuid() != 0 && getxattr(path.c_str(), "security.capability", nullptr, 0) > 0));
 }
 
+// A shell becomes the last command of its script. Empty for any other program.
+Arguments last_command_of(const Stage& stage, const Arguments& command) {
+  if (!is_among(stage.program, "bash dash sh zsh") || command.size() < stage.index + 3 ||
+      command[stage.index + 1] != "-c") {
+    return {};
+  }
+  const std::string_view script = trim(command[stage.index + 2]);
+  Arguments last = words(script.substr(script.find_last_of(";&\n") + 1));
+  if (!last.empty() && last.front() == "exec") last.erase(last.begin());
+  return last;
+}
+
 // The program that will take the rest of the command out of the slice.
 std::optional<std::string> way_out(const Arguments& command) {
   const std::vector<Stage> stages = stages_of(command);
@@ -102,25 +114,32 @@ std::optional<std::string> way_out(const Arguments& command) {
         gains_privileges(command[stage.index])) {
       return stage.program;
     }
-    // A shell becomes its last command, and then no process may be left whose stderr the agent can
-    // reach.
-    if (is_among(stage.program, "bash dash sh zsh") && rest.size() > 1 && rest[0] == "-c") {
-      const std::string_view script = trim(rest[1]);
-      Arguments last = words(script.substr(script.find_last_of(";&\n") + 1));
-      if (!last.empty() && last.front() == "exec") last.erase(last.begin());
-      return way_out(last);
-    }
+    // No process may then be left whose stderr the agent can reach.
+    if (const Arguments last = last_command_of(stage, command); !last.empty()) return way_out(last);
   }
   return std::nullopt;
 }
 
-bool will_lack_the_library(const Arguments& command) {
+bool ends_in_a_static_program(const Arguments& command) {
   const std::vector<Stage> stages = stages_of(command);
-  return way_out(command) ||
-         (!stages.empty() && is_static_program(path_to(command[stages.back().index])));
+  if (stages.empty()) return false;
+  const Arguments last = last_command_of(stages.back(), command);
+  return last.empty() ? is_static_program(path_to(command[stages.back().index]))
+                      : ends_in_a_static_program(last);
 }
 
+bool has_drivers_cap(const Slice& slice) { return slice.cgroup && slice.cgroup->proven; }
+
 }  // namespace
+
+Entry command_entry(const Slice& slice, const Arguments& command, const Environment& inherited) {
+  Entry entry = process_entry(slice, inherited);
+  const bool needs_no_library = has_drivers_cap(slice) || slice.grants.front().gpu.is_instance();
+  if (needs_no_library && (way_out(command) || ends_in_a_static_program(command))) {
+    entry.variables.push_back(gpus_by_uuid(slice));
+  }
+  return entry;
+}
 
 Launch::Launch(Arguments command, const std::function<Arguments()>& options)
     : command_(std::move(command)), engine_(find_engine_command(command_)) {
@@ -135,14 +154,15 @@ Launch::Launch(Arguments command, const std::function<Arguments()>& options)
 
 bool Launch::is_a_client() const { return engine_ && engine_->kind == EngineCommand::Kind::kRun; }
 
-std::optional<std::string> Launch::warning() const {
+std::optional<std::string> Launch::warning(const Slice& slice) const {
   const std::optional<std::string> program = engine_ ? std::nullopt : way_out(command_);
   if (!program) return std::nullopt;
   return fmt::format(
-      "{0} drops the slice's variables, so the limits will not hold for what it runs; put "
-      "'gpuslice "
-      "run' after {0} and its options",
-      *program);
+      "{0} drops the slice's variables, so {1} for what it runs; put 'gpuslice run' "
+      "after {0} and its options",
+      *program,
+      has_drivers_cap(slice) ? "only the driver's cap on memory can hold"
+                             : "the limits will not hold");
 }
 
 void Launch::amend(Request& request) const {
@@ -167,12 +187,7 @@ Arguments Launch::command_in(const Slice& slice) const {
 // A client leaves helpers behind that serve other containers too, and they must not bear the mark.
 Entry Launch::entry_to(const Slice& slice, const Environment& inherited) const {
   if (is_a_client()) return {};
-  Entry entry = process_entry(slice, inherited);
-  const bool is_held_without_it = slice.cgroup || slice.grants.front().gpu.is_instance();
-  if (is_held_without_it && !engine_ && will_lack_the_library(command_)) {
-    entry.variables.push_back(gpus_by_uuid(slice));
-  }
-  return entry;
+  return engine_ ? process_entry(slice, inherited) : command_entry(slice, command_, inherited);
 }
 
 }  // namespace gpuslice::containers

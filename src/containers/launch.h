@@ -9,6 +9,11 @@
 
 namespace gpuslice::containers {
 
+// As process_entry(). But where a slice holds without the quota library, a command that is sure to
+// lack that is told its GPUs by UUID.
+Entry command_entry(const Slice& slice, const std::vector<std::string>& command,
+                    const Environment& inherited);
+
 class Launch {
  public:
   // Throws, with what to type instead, for a container that the slice could not hold. `options`
@@ -16,11 +21,10 @@ class Launch {
   Launch(std::vector<std::string> command,
          const std::function<std::vector<std::string>()>& options);
 
-  // What the user should know first: that the command will leave its slice.
-  std::optional<std::string> warning() const;
   void amend(Request& request) const;
 
-  // What to run, once the slice has been granted.
+  // Once the slice has been granted: whether the command will leave it, and what to run.
+  std::optional<std::string> warning(const Slice& slice) const;
   std::vector<std::string> command_in(const Slice& slice) const;
   Entry entry_to(const Slice& slice, const Environment& inherited) const;
 

@@ -336,7 +336,9 @@ std::optional<std::map<pid_t, int>> utilization_by_process(const Gpu& gpu) {
 
 ComputeMode compute_mode(const Gpu& gpu) {
   nvmlComputeMode_t mode{};
-  check(NVML(nvmlDeviceGetComputeMode, gpu.board, &mode), "read the compute mode");
+  const nvmlReturn_t result = NVML(nvmlDeviceGetComputeMode, gpu.board, &mode);
+  if (result == NVML_ERROR_NOT_SUPPORTED) return ComputeMode::kDefault;  // It has no others.
+  check(result, "read the compute mode");
   return static_cast<ComputeMode>(mode);
 }
 

@@ -56,8 +56,9 @@ Gpus::Gpus() {
   for (const std::string& line :
        lines_from({{installed_program("gpuslice"), kSurveyCommand}, mps::in_our_slice()})) {
     const std::vector<std::string> fields = words(line);
-    if (fields.size() != 3) continue;
+    if (fields.size() != 4) continue;
     gpu_states_.push_back({.gpu = {fields[0]}, .index = GpuIndex::parse(fields[1]).value_or(-1)});
+    if (fields[3] != "-") gpu_states_.back().parent = {fields[3]};
     capabilities_.push_back(parse_integer<int>(fields[2]).value_or(0));
   }
 }

@@ -33,6 +33,10 @@ def test_a_sound_machine_passes_and_is_left_as_it_was(machine):
     assert sim.inspect()["gpus"][0]["memory_peak"] == 0
 
 
+def test_a_gpu_with_no_compute_modes_is_sound(machine):
+    assert_well(doctor(machine(nvml_compute_mode="not_supported")))
+
+
 @pytest.mark.parametrize(
     ("knob", "level", "texts"),
     [
@@ -41,6 +45,7 @@ def test_a_sound_machine_passes_and_is_left_as_it_was(machine):
         ("mps_absent=1", "warning", ["MPS is not installed", "take turns", "nvidia-compute-utils"]),
         ("compute_mode.1=prohibited", "problem", ["GPU 1 is PROHIBITED", "-i 1 -c DEFAULT"]),
         ("compute_mode.1=exclusive_process", "problem", ["GPU 1 is exclusive", "-i 1 -c DEFAULT"]),
+        ("nvml_compute_mode.1=no_permission", "problem", ["GPU 1: cannot read", "device nodes"]),
         ("gpu_lost.1=1", "problem", ["GPU 1 is lost", "dmesg"]),
     ],
 )

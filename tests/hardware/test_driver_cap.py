@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hardware.cgroups import WITH_CAPS, inside, scratch_cgroup
 from support import BUILD, ROOT, GiB, Out, require, wait_until
-from support.agent import Agent, call, gpu, kill, refusal, slices
+from support.agent import Agent, call, gpu, kill, ls, refusal, slices
 
 OOM = 2
 NO_LIBRARY = ("env", "-u", "LD_PRELOAD")
@@ -104,6 +104,51 @@ def test_a_static_program_is_told_its_gpu_by_uuid_and_any_other_by_number(node):
     for cgroup, program, gpus in (("one", static, on.box.uuids()[1]), ("two", ["env"], "0")):
         told = on.box.run(*on.line(cgroup, "--memory 2G --gpu 1"), *program).stdout
         assert f"CUDA_VISIBLE_DEVICES={gpus}" in told.splitlines()
+
+
+def test_run_says_what_holds_a_command_that_drops_the_library(node):
+    on = node()
+    result = on.box.run(*on.line("own", "--memory 2G"), *NO_LIBRARY, "true", check=True)
+    assert "only the driver's cap on memory can hold" in result.stderr
+
+
+def test_each_line_of_a_batch_has_its_cap_on_its_own_gpu(node, tmp_path):
+    on = node(gpus="2x16GiB")
+    load = "env -u LD_PRELOAD gpuslice-load --kernels=1 --memory"
+    (tmp_path / "lines").write_text(f"{load}=1G\n{load}=2G\n")
+    words = ["gpuslice", "batch", "--gpu=1", "--memory=2G", "--mode=isolated", "--json", "lines"]
+    result = on.box.run(*inside(on.top / "session.scope"), *words, cwd=tmp_path)
+    assert [line["exit_status"] for line in json.loads(result.stdout)["lines"]] == [0, 1]
+    on.wait_until_clear()
+
+
+@pytest.mark.parametrize("setting", ["true", "wherePossible"])
+def test_a_command_is_not_granted_what_anothers_cap_on_its_cgroup_would_deny(setting, node):
+    on = node(setting, gpus="2x16GiB")
+    on.start("own.scope", "--memory 2G --gpu 0")
+    for options in (["--memory=2G"], ["--gpu=1"]):
+        second = on.box.run(*inside(on.top / "own.scope"), "gpuslice", "run", *options, "true")
+        assert "in the cgroup of slice 'job'" in refusal(second)
+
+
+@pytest.mark.parametrize("fault", ["xid.1=79", "gpu_lost.0=1", "gpu_lost.1=1"])
+def test_no_cap_outlasts_both_its_slice_and_a_gpus_fault(fault, node):
+    on = node(gpus="2x16GiB")
+    job = on.start("own.service", "--memory 2G --gpu 0")
+
+    def has_struck():
+        on.box.set(fault)  # Until the agent has subscribed, an Xid is not heard.
+        return not all(one["healthy"] for one in ls(on.box)["gpus"])
+
+    def caps():
+        return sum("caps" in one for one in on.box.inspect()["gpus"])
+
+    wait_until(has_struck, "the fault")
+    job.exit()
+    wait_until(lambda: not slices(on.box), "the slice to be freed")
+    assert caps() == fault.count("lost")
+    on.box.set(gpu_lost=0)
+    wait_until(lambda: caps() == 0, "the last cap to come off")
 
 
 def test_a_request_that_can_have_no_cap_neither_waits_nor_has_others_suspended(node):

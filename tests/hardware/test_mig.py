@@ -114,6 +114,7 @@ def test_a_job_gets_at_most_one_instance(divided):
     assert "no other GPU beside" in refusal(run(box, "--gpu 1,0:1 --memory 1G"))
     assert "only 1 is not divided" in refusal(run(box, "--gpus 2 --memory 1G"))
     assert "choose one of 0:0, 0:1, 0:2" in refusal(run(box, "--gpu 0 --memory 1G"))
+    assert "no other GPU beside" in box.run("gpuslice", "mps", "start", "--gpu=0:0,0:1").stderr
     assert "cannot suspend" in refusal(run(box, "--gpu 0:0 --memory 1G --suspendable"))
 
 
@@ -170,6 +171,7 @@ def test_the_agent_notices_what_an_administrator_changes(divided, tmp_path):
     assert run(box, "--gpu 0:1 --memory 9G", "gpuslice-load", "--kernels=1").returncode == 0
     assert indices(box) == [(0, 0), (0, 1), (0, 2), (1, None)]
     assert "is no longer there" in slices(box)["idle"]["warnings"][0]
+    assert slices(box)["idle"]["enforced_by"] == ["library"]
     assert stays.try_alloc(GiB) == 0 and not slices(box)["stays"]["warnings"]
 
 

@@ -172,11 +172,12 @@ TEST(Claim, AMigInstanceIsPublishedAndGrantedAlone) {
 
 TEST(Offers, AGpuThatCannotHaveARequiredCapIsWithdrawn) {
   Status status = two_gpus();
-  status.gpus[0].cuda_version = "13.2";
-  status.gpus[1].cuda_version = "13.4";
-  const auto offers = make_offers(config("gpuslice: {driverCap: true}"), status, {});
-  EXPECT_NE(offers.at(0).problem, "");
-  EXPECT_EQ(offers.at(1).problem, "");
+  status.gpus[0].why_no_driver_cap = "the driver has none for MIG";
+  const auto required = make_offers(config("gpuslice: {driverCap: true}"), status, {});
+  EXPECT_TRUE(required.at(0).problem.ends_with("requires: the driver has none for MIG"));
+  EXPECT_EQ(required.at(1).problem, "");
+  const auto optional = make_offers(config("gpuslice: {driverCap: wherePossible}"), status, {});
+  EXPECT_EQ(optional.at(0).problem, "");
 }
 
 TEST(Claim, ItsOwnParametersReplaceItsClassesKeyByKey) {

@@ -18,6 +18,17 @@ def test_a_command_runs_under_its_limit(machine, interpreter):
     assert b"OUT_OF_MEMORY" in py.eval(load % "1G" + ".stderr")
 
 
+def test_a_mig_instance_is_named_as_on_the_command_line(machine, interpreter):
+    py = interpreter(machine("mig.0=8GiB+4GiB"))
+    load = "gpuslice.run(['gpuslice-load', '--kernels=1'], gpu='0:1', capture_output=True)"
+    assert b"4gb" in py.eval(load + ".stdout")
+    assert "name them with gpu=" in py.eval("failure(gpuslice.run, ['true'], gpus=['0:1'])")[1]
+    enter = "failure(lambda: gpuslice.mps(gpus=%s).__enter__())"
+    assert "choose one of 0:0, 0:1" in py.eval(enter % "[0]")[1]
+    assert "no other GPU beside" in py.eval(enter % "['0:0', '0:1']")[1]
+    assert py.eval(enter % "['0:1']") is None
+
+
 def test_it_takes_what_subprocess_takes(machine, interpreter, tmp_path):
     py = interpreter(machine())
     py.eval("import functools; run = functools.partial(gpuslice.run, memory='1G', text=True)")

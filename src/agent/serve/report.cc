@@ -90,13 +90,14 @@ void warn_about_grant(const RunningSlice& running, std::size_t position, GpuInde
   }
 }
 
-std::vector<std::string> enforcers_of(const RunningSlice& running) {
+std::vector<std::string> enforcers_of(const RunningSlice& running, const MonitoredGpus& gpus) {
   const Slice& slice = running.slice();
   std::vector<std::string> names;
   if (slice.enforced() && !slice.is_unshared()) names.emplace_back("library");
   if (slice.mode == Mode::kOverlap && slice.enforced()) names.emplace_back("mps");
   if (running.is_capped_by_driver) names.emplace_back("driver");
-  if (slice.grants.front().gpu.is_instance()) names.emplace_back("mig");
+  const GpuUuid& first = slice.grants.front().gpu;
+  if (first.is_instance() && gpus.find(first) != nullptr) names.emplace_back("mig");
   return names;
 }
 
@@ -213,7 +214,7 @@ SliceStatus report_slice(const RunningSlice& running, const MonitoredGpus& gpus,
   if (running.was_stopped()) status.stopped = true;
   status.exit_status = running.meter().exit_status;
   if (const auto left = running.seconds_left()) status.seconds_left = in_milliseconds(*left);
-  status.enforced_by = enforcers_of(running);
+  status.enforced_by = enforcers_of(running, gpus);
   for (std::size_t i = 0; i < slice.grants.size(); ++i) {
     const Grant& grant = slice.grants[i];
     const SliceOccupancy& found = running.occupancy[i];

@@ -13,7 +13,7 @@
 #include "base/text.h"
 #include "base/utf8.h"
 #include "cli/exit_status.h"
-#include "entry/entry.h"
+#include "containers/launch.h"
 #include "ui/remark.h"
 
 namespace gpuslice::cli {
@@ -237,7 +237,9 @@ void Task::become_command(int news, pid_t batch) const noexcept {
       tell(news, delay.is_queued ? State::kQueued : State::kAsking, delay.reason);
     });
     const Environment inherited = Environment::current();
-    const Environment environment = process_entry(slice, inherited).applied_to(inherited);
+    const Environment environment =
+        containers::command_entry(slice, {"sh", "-c", line_.command}, inherited)
+            .applied_to(inherited);
     redirect(open_log(), {STDOUT_FILENO, STDERR_FILENO});
 
     // A signal that was meant for the batch, and came before setsid(), is not the command's.

@@ -21,6 +21,8 @@ constexpr Milliseconds kTimeout = 5s;
 constexpr const char* kRevive =
     "look for Xid errors in dmesg; the GPU may need 'nvidia-smi --gpu-reset', or a reboot";
 
+constexpr const char* kGainAccess =
+    "run gpuslice as a user, or in a container, that may open all of that GPU's device nodes";
 constexpr const char* kDivide =
     "make instances with 'nvidia-smi mig -cgi PROFILE -C', or turn MIG off";
 
@@ -67,7 +69,8 @@ std::vector<Gpu> check_gpus(Findings& findings) {
     try {
       gpu.mode = await(std::move(modes[i]), deadline);
     } catch (const Error& error) {
-      findings.problem(fmt::format("GPU {}: {}", gpu.index, error.cause()), kRevive);
+      findings.problem(fmt::format("GPU {}: {}", gpu.index, error.cause()),
+                       error.code() == Code::kDenied ? kGainAccess : kRevive);
     }
   }
   return gpus;

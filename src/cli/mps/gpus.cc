@@ -22,15 +22,15 @@ const std::vector<nvidia::Gpu>& all_gpus() {
   return gpus;
 }
 
-// GPUs are named here just as they are for a slice.
-std::vector<std::string> resolve(const Demand& demand) {
+// GPUs are named here just as they are for a slice. A daemon that is running may have any of them.
+std::vector<std::string> resolve(const Demand& demand, bool is_running) {
   std::vector<GpuState> gpu_states;
   for (const nvidia::Gpu& gpu : all_gpus()) {
     gpu_states.push_back({.gpu = gpu.uuid, .index = gpu.index});
     if (gpu.instance) gpu_states.back().parent = gpu.instance->parent;
   }
   std::vector<std::string> uuids;
-  for (const GpuState* gpu_state : select_gpus(demand, gpu_states, true))
+  for (const GpuState* gpu_state : select_gpus(demand, gpu_states, is_running))
     uuids.push_back(gpu_state->gpu.text);
   return uuids;
 }
@@ -52,13 +52,13 @@ std::vector<std::string> wanted_gpus(const std::optional<std::string>& option) {
                 fmt::format("{} names no GPU", option ? "--gpu" : "CUDA_VISIBLE_DEVICES"),
                 "name one, or leave it out to use them all");
   }
-  return resolve(demand);
+  return resolve(demand, /*is_running=*/false);
 }
 
 std::vector<std::string> gpus_of(const mps::Instance& instance) {
   const auto visible = visible_outside_mps(instance.process.environment());
   if (visible && visible->empty()) return {};
-  return resolve({.gpus = visible.value_or(std::vector<std::string>())});
+  return resolve({.gpus = visible.value_or(std::vector<std::string>())}, /*is_running=*/true);
 }
 
 }  // namespace gpuslice::cli

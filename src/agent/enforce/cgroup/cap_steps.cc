@@ -54,15 +54,18 @@ void put_cap_in_force(const nvidia::Gpu& gpu, const std::string& directory, Byte
                           kept ? format_size(*kept) : "none"));
 }
 
-void set_limits(const CapStep& step) {
-  for (const auto& [gpu, limit] : step.limits) {
-    if (gpu.handle == nullptr) throw Error(Code::kGpuFault, gpu.uuid.text + " is not there");
-    if (limit) {
-      put_cap_in_force(gpu, step.cgroup.directory, *limit);
-    } else if (nvidia::cgroup_cap(gpu, step.cgroup.directory).limit) {
-      nvidia::set_cgroup_cap(gpu, step.cgroup.directory, std::nullopt);
-    }
-  }
+void set_limit(const nvidia::Gpu& gpu, const std::string& directory, std::optional<Bytes> limit) {
+  if (gpu.handle == nullptr) throw Error(Code::kGpuFault, gpu.uuid.text + " is not there");
+  if (limit) return put_cap_in_force(gpu, directory, *limit);
+  if (nvidia::cgroup_cap(gpu, directory).limit)
+    nvidia::set_cgroup_cap(gpu, directory, std::nullopt);
+}
+
+// The directory of the process's cgroup, ending in a slash. Empty if that is not known.
+std::string place_of(pid_t pid) {
+  std::string place;
+  failure_of([&] { place = Cgroups::mounted().of_process(pid) + "/"; });
+  return place;
 }
 
 // A cgroup outlives its slice if the job left a process there that had nowhere to go back to. The
@@ -81,7 +84,22 @@ void remove_leftovers(const std::string& parent, const std::set<SliceId>& runnin
 
 FoundCgroup find_cgroup(const Slice& slice, pid_t caller, const std::vector<nvidia::Gpu>& gpus) {
   const CappedCgroup cgroup = cgroup_for(slice, caller);
-  return {cgroup, cap_found_on(cgroup.origin.empty() ? cgroup.directory : cgroup.origin, gpus)};
+  const std::string& place = cgroup.origin.empty() ? cgroup.directory : cgroup.origin;
+  return {cgroup, place, cap_found_on(place, gpus)};
+}
+
+void require_outside(pid_t pid, const std::vector<Slice>& capped) {
+  const std::string place = place_of(pid);
+  for (const Slice& slice : capped) {
+    if (!slice.cgroup || !place.starts_with(slice.cgroup->directory + "/")) continue;
+    if (slice.leader && !slice.leader->alive()) continue;
+    throw Error(
+        Code::kInvalid,
+        fmt::format("this process is in the cgroup of slice '{}', and the driver would hold "
+                    "it to that slice's cap",
+                    slice.name),
+        "start it from elsewhere, or under 'systemd-run --user --scope'");
+  }
 }
 
 void CapStep::operator()() const {
@@ -95,15 +113,18 @@ void CapStep::operator()() const {
     remove_leftovers(parent_path(directory), running);
     make_directory(directory, 0755);
   }
-  const Failure failure = failure_of([this] { set_limits(*this); });
+  Failure failure;  // One GPU's must not leave a cap on the rest.
+  for (const auto& one : limits) {
+    Failure own = failure_of([&] { set_limit(one.first, directory, one.second); });
+    if (!failure) failure = std::move(own);
+  }
   if (!is_wanted && !cgroup.origin.empty()) cgroups.dissolve(cgroup);
   if (failure) throw Error(*failure);
   for (const Process& process : newcomers) {
     if (process.alive()) cgroups.move(process.pid, directory);
   }
   for (const Process& process : leaders) {
-    std::string place;
-    failure_of([&] { place = cgroups.of_process(process.pid) + "/"; });
+    const std::string place = place_of(process.pid);
     if (!place.empty() && !place.starts_with(directory + "/") && process.alive()) {
       throw Error(Code::kInvalid, "its first process has left " + directory);
     }

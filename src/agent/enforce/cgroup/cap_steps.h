@@ -12,11 +12,15 @@ namespace gpuslice {
 
 struct FoundCgroup {
   CappedCgroup cgroup;
-  Failure earlier_cap;  // It has a cap, or the one that the job would leave for it has.
+  std::string place;    // that one, or the one that the job would leave for it
+  Failure earlier_cap;  // on `place`
 };
 
 // Where the slice's cap would go. It changes nothing, and needs no grants.
 FoundCgroup find_cgroup(const Slice& slice, pid_t caller, const std::vector<nvidia::Gpu>& gpus);
+
+// Throws if the process is in the cgroup of one of these slices whose job is still running.
+void require_outside(pid_t pid, const std::vector<Slice>& capped);
 
 // Brings one cgroup to its limits. With none left, a cgroup that was made for a job goes too.
 struct CapStep {

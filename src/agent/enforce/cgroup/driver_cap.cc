@@ -50,15 +50,28 @@ void DriverCapEnforcer::report(const GpuState& gpu_state, GpuStatus& status) con
   }
 }
 
-// If no GPU can have the cap, it is placement that says why.
 void DriverCapEnforcer::vet(const Slice& wanted, pid_t caller, const Completion& done) {
-  if (setting_ != DriverCap::kRequired || !needs_a_cap(wanted) || is_slurms(wanted) ||
-      gpus_with_caps().empty()) {
+  // A job asks again if its agent has died, and may have been moved by then.
+  if (!wanted.lease && wanted.leader && node_.slices.led_by(*wanted.leader) != nullptr)
     return done({});
+  const auto vet_its_own_cap = [=, this](const Failure& failure) {
+    // If no GPU can have the cap, it is placement that says why.
+    if (failure || setting_ != DriverCap::kRequired || !needs_a_cap(wanted) || is_slurms(wanted) ||
+        gpus_with_caps().empty()) {
+      return done(failure);
+    }
+    const auto confirmation = expect(wanted.id, {Occasion::Kind::kGrant, caller}, done);
+    look_for_cgroup(wanted, confirmation,
+                    [this, confirmation](const CappedCgroup&) { answer(*confirmation, {}); });
+  };
+  if (wanted.lease || wanted.is_a_containers || groups_.empty()) return vet_its_own_cap({});
+
+  // Whatever a command were granted, another slice's cap on its cgroup would hold it to less.
+  std::vector<Slice> capped;
+  for (const RunningSlice& running : node_.slices) {
+    if (running.slice().cgroup && !running.has_ended()) capped.push_back(running.slice());
   }
-  const auto confirmation = expect(wanted.id, {Occasion::Kind::kGrant, caller}, done);
-  look_for_cgroup(wanted, confirmation,
-                  [this, confirmation](const CappedCgroup&) { answer(*confirmation, {}); });
+  node_.loop.in_background([caller, capped] { require_outside(caller, capped); }, vet_its_own_cap);
 }
 
 void DriverCapEnforcer::confirm(RunningSlice& running, const Occasion& occasion,
@@ -74,7 +87,9 @@ void DriverCapEnforcer::confirm(RunningSlice& running, const Occasion& occasion,
   }
   if (is_slurms(slice) && occasion.kind == Occasion::Kind::kGrant) return done({});
   const auto confirmation = expect(slice.id, occasion, done);
-  is_change ? await_cap(*slice.cgroup, confirmation) : locate(slice, confirmation);
+  // Each of a Slurm job's tasks has to be seen to be inside.
+  const bool is_located = slice.cgroup && (is_change || !is_slurms(slice));
+  is_located ? await_cap(*slice.cgroup, confirmation) : locate(slice, confirmation);
 }
 
 std::shared_ptr<DriverCapEnforcer::Confirmation> DriverCapEnforcer::expect(SliceId slice,
@@ -144,18 +159,29 @@ void DriverCapEnforcer::look_for_cgroup(const Slice& slice,
       [found, slice, gpus, caller = confirmation->occasion.caller] {
         *found = find_cgroup(slice, caller, gpus);
       },
-      [this, found, confirmation, use = std::move(use)](Failure failure) {
-        const bool is_ours = !slices_in(found->cgroup).empty();
+      [this, found, confirmation, use = std::move(use), ours = own_directories()](Failure failure) {
+        // The cap that it found may have been put on, or taken off, while it looked.
+        const std::string& place = found->place;
+        const bool is_ours = ours.contains(place) || own_directories().contains(place);
         if (!failure && !is_ours) failure = found->earlier_cap;
         if (!failure) failure = failure_of([&] { use(found->cgroup); });
         if (failure) answer(*confirmation, failure);
       });
 }
 
+std::set<std::string> DriverCapEnforcer::own_directories() const {
+  std::set<std::string> directories;
+  for (const auto& [directory, group] : groups_) directories.insert(directory);
+  for (const RunningSlice& running : node_.slices) {
+    if (const auto& cgroup = running.slice().cgroup) directories.insert(cgroup->directory);
+  }
+  return directories;
+}
+
 std::vector<GpuUuid> DriverCapEnforcer::gpus_with_caps() const {
   std::vector<GpuUuid> found;
   for (const MonitoredGpu& gpu : node_.gpus) {
-    if (why_not_on(gpu.device()).empty() && gpu.fault().empty()) found.push_back(gpu.device().uuid);
+    if (why_not_on(gpu.device()).empty() && gpu.has_answered()) found.push_back(gpu.device().uuid);
   }
   return found;
 }
@@ -171,11 +197,11 @@ DriverCapEnforcer::Group& DriverCapEnforcer::group_of(const CappedCgroup& cgroup
   return groups_.try_emplace(cgroup.directory, Group{cgroup}).first->second;
 }
 
-std::vector<RunningSlice*> DriverCapEnforcer::slices_in(const CappedCgroup& wanted) const {
+std::vector<RunningSlice*> DriverCapEnforcer::slices_in(const Group& group) const {
   std::vector<RunningSlice*> found;
   for (RunningSlice& running : node_.slices) {
     const auto& cgroup = running.slice().cgroup;
-    if (cgroup && cgroup->directory == wanted.directory) found.push_back(&running);
+    if (cgroup && cgroup->directory == group.cgroup.directory) found.push_back(&running);
   }
   return found;
 }
@@ -190,7 +216,7 @@ bool DriverCapEnforcer::counts(const RunningSlice& running, const Group& group) 
 
 DriverCapEnforcer::Limits DriverCapEnforcer::limits_of(const Group& group) const {
   Limits limits;
-  for (const RunningSlice* running : slices_in(group.cgroup)) {
+  for (const RunningSlice* running : slices_in(group)) {
     for (const Grant& grant : running->slice().grants) {
       std::optional<Bytes>& limit = limits[grant.gpu];
       if (counts(*running, group)) limit = limit.value_or(0) + grant.memory;
@@ -198,13 +224,19 @@ DriverCapEnforcer::Limits DriverCapEnforcer::limits_of(const Group& group) const
   }
   // With no library to renumber them, a program takes the machine's first GPU. A pod or a Slurm job
   // may have been given others by other means, and it is for its scheduler to hide the rest.
-  for (const RunningSlice* running : slices_in(group.cgroup)) {
+  for (const RunningSlice* running : slices_in(group)) {
     if (running->slice().lease) continue;
     for (const GpuUuid& gpu : gpus_with_caps()) {
       std::optional<Bytes>& limit = limits[gpu];
       if (!limit && counts(*running, group)) limit = kCapOnOtherGpus;
     }
   }
+  // A GPU that does not answer must not keep a slice from ending. Its cap comes off later.
+  for (const GpuUuid& gpu : group.capped_on) limits.try_emplace(gpu);
+  std::erase_if(limits, [this](const auto& entry) {
+    const MonitoredGpu* gpu = node_.gpus.find(entry.first);
+    return !entry.second && (gpu == nullptr || !gpu->has_answered());
+  });
   return limits;
 }
 
@@ -219,7 +251,10 @@ void DriverCapEnforcer::tend_all() {
     }
   }
   std::erase_if(groups_, [&](const auto& entry) {
-    return !in_use.contains(entry.first) && !entry.second.is_working;
+    const Group& group = entry.second;
+    const bool has_caps_left = !group.capped_on.empty() && group.cgroup.origin.empty() &&
+                               group.failures < kMostTriesToClear;
+    return !in_use.contains(entry.first) && !group.is_working && !has_caps_left;
   });
   for (auto& [directory, group] : groups_) tend(group);
 }
@@ -234,8 +269,11 @@ void DriverCapEnforcer::tend(Group& group) {
   group.served = std::exchange(group.waiting, {});
 
   CapStep step{group.cgroup};
-  for (const auto& [gpu, limit] : limits) step.limits.emplace_back(handle_of_(gpu), limit);
-  for (const RunningSlice* running : slices_in(group.cgroup)) {
+  for (const auto& [gpu, limit] : limits) {
+    step.limits.emplace_back(handle_of_(gpu), limit);
+    if (limit) group.capped_on.insert(gpu);
+  }
+  for (const RunningSlice* running : slices_in(group)) {
     const Slice& slice = running->slice();
     if (!counts(*running, group) || !slice.leader || !slice.ends_with_its_command()) continue;
     step.leaders.push_back(*slice.leader);
@@ -256,10 +294,13 @@ void DriverCapEnforcer::conclude(Group& group, const Failure& failure) {
   group.next_check = node_.loop.in(failure ? kCapRetryInterval : kCapCheckInterval);
   if (failure && group.failures == 1 && group.served.empty())
     log("{}: {}", group.cgroup.directory, failure->cause());
+  for (const auto& [gpu, limit] : group.tried) {
+    if (!failure && !limit) group.capped_on.erase(gpu);
+  }
   const Confirmations served = std::exchange(group.served, {});
   Failure unsaved;
   bool has_finished = false;
-  for (RunningSlice* running : slices_in(group.cgroup)) {
+  for (RunningSlice* running : slices_in(group)) {
     const auto& cgroup = running->slice().cgroup;
     if (!cgroup) continue;
     if (!failure && !cgroup->proven && awaits(served, running->slice())) {

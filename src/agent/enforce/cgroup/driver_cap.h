@@ -37,8 +37,9 @@ class DriverCapEnforcer final : public Enforcer {
   struct Group {
     CappedCgroup cgroup;
     bool is_working = false;
-    Limits tried;      // the last that it was to be given
-    int failures = 0;  // in a row
+    Limits tried;                 // the last that it was to be given
+    std::set<GpuUuid> capped_on;  // where it may have a cap of ours
+    int failures = 0;             // in a row
     Moment next_check;
     Confirmations waiting;  // for the next step
     Confirmations served;   // by the step under way
@@ -46,6 +47,7 @@ class DriverCapEnforcer final : public Enforcer {
 
   std::string why_not_on(const Device& device) const;
   std::vector<GpuUuid> gpus_with_caps() const;
+  std::set<std::string> own_directories() const;
   std::shared_ptr<Confirmation> expect(SliceId slice, const Occasion& occasion,
                                        const Completion& done);
   // A failure to find it, or one that `use` throws, is the confirmation's answer.
@@ -56,7 +58,7 @@ class DriverCapEnforcer final : public Enforcer {
   void answer(Confirmation& confirmation, const Failure& failure);
   static bool awaits(const Confirmations& confirmations, const Slice& slice);
   Group& group_of(const CappedCgroup& cgroup);
-  std::vector<RunningSlice*> slices_in(const CappedCgroup& wanted) const;
+  std::vector<RunningSlice*> slices_in(const Group& group) const;
   bool counts(const RunningSlice& running, const Group& group) const;
   Limits limits_of(const Group& group) const;
   void tend_all();
