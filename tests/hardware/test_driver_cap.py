@@ -285,6 +285,26 @@ def test_the_next_agent_clears_the_cap_of_a_job_that_ended_after_a_crash(node):
     on.wait_until_clear()
 
 
+def test_a_job_that_missed_its_answer_in_a_crash_is_granted_the_same_cap_again(node):
+    on = node()
+    on.keep_company("session.scope")
+    job = on.box.job(*inside(on.top / "session.scope"))
+    request = {"key": "once", "demand": {"memory": 4 * GiB, "mode": "isolated"}}
+    line = json.dumps({"version": 1, "type": "acquire", "request": request}) + "\n"
+
+    def ask():
+        job.eval("import socket; agent = socket.socket(socket.AF_UNIX)")
+        job.eval(f"agent.connect('{on.box.state_dir}/agent.sock'); agent.send({line.encode()})")
+        return json.loads(job.eval("agent.makefile().readline()"))["slice"]["id"]
+
+    first = ask()
+    job.eval("import subprocess; subprocess.Popen(['sleep', '1000'], stdout=-3).pid")
+    on.agent.end(signal.SIGKILL)
+    on.agent.start()
+    assert ask() == first
+    assert on.caps() == {cgroup_of(job.pid): 4 * GiB}
+
+
 def test_a_pods_cap_is_the_sum_of_its_containers(node):
     on = node()
     uid = on.top.name.rpartition(".")[2].replace("_", "x") + "-1-2"
