@@ -18,21 +18,35 @@ struct DrainOptions {
   std::optional<Milliseconds> wait;
 };
 
-// Kept room does not count, since nothing more can start in it.
-std::vector<std::string> jobs_on(const std::string& id, const Status& status) {
+std::vector<GpuUuid> devices_of(const std::string& id, const Status& status) {
   const std::vector<GpuState> gpus = identities_of(status.gpus);
   std::vector<const GpuState*> named = instances_of(id, gpus);
   if (named.empty()) named = select_gpus({.gpus = {id}}, gpus);
+  std::vector<GpuUuid> uuids(named.size());
+  std::ranges::transform(named, uuids.begin(), &GpuState::gpu);
+  return uuids;
+}
+
+// Kept room does not count, since nothing more can start in it.
+std::vector<std::string> jobs_on(const std::string& id, const Status& status) {
   std::vector<std::string> names;
-  for (const GpuState* gpu : named) {
+  for (const GpuUuid& gpu : devices_of(id, status)) {
     for (const SliceStatus& slice : status.slices) {
       if (slice.state != SliceState::kKept &&
-          std::ranges::count(slice.gpus, gpu->gpu, &GrantStatus::uuid) > 0) {
+          std::ranges::count(slice.gpus, gpu, &GrantStatus::uuid) > 0) {
         names.push_back(status.unique_name(slice));
       }
     }
   }
   return names;
+}
+
+// Its server holds the GPU as a job does, against a reset or a change of MIG instances.
+bool has_mps(const std::string& id, const Status& status) {
+  const std::vector<GpuUuid> devices = devices_of(id, status);
+  return std::ranges::any_of(status.gpus, [&](const GpuStatus& gpu) {
+    return gpu.mps && gpu.mps->state != "failed" && std::ranges::count(devices, gpu.uuid) != 0;
+  });
 }
 
 int drain_gpu(const DrainOptions& options) {
@@ -43,14 +57,17 @@ int drain_gpu(const DrainOptions& options) {
     remark(note, STDOUT_FILENO);
   }
   std::vector<std::string> jobs = jobs_on(options.gpu, agent.status());
-  if (jobs.empty()) return 0;
-  remark(fmt::format("{}: {}", options.wait ? "waiting for" : "still on it", join(jobs, ", ")),
-         STDOUT_FILENO);
+  if (!jobs.empty()) {
+    remark(fmt::format("{}: {}", options.wait ? "waiting for" : "still on it", join(jobs, ", ")),
+           STDOUT_FILENO);
+  }
   if (!options.wait) return 0;
 
   const Deadline deadline(*options.wait);
   const auto is_empty = [&] {
-    jobs = jobs_on(options.gpu, when_available(deadline, [&] { return agent.status(); }));
+    const Status status = when_available(deadline, [&] { return agent.status(); });
+    jobs = jobs_on(options.gpu, status);
+    if (jobs.empty() && has_mps(options.gpu, status)) jobs = {"its MPS daemon"};
     return jobs.empty();
   };
   if (deadline.ask_until(is_empty, 1s)) return 0;

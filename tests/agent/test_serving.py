@@ -160,7 +160,7 @@ def test_drain_waits_for_the_jobs_on_its_gpu(machine):
     assert any("waiting for: on0" in line for line in drain.stdout)
     job.exit()
     assert drain.wait(60) == 0
-    wait_until(lambda: "mps" not in ls(box)["gpus"][0], "its MPS daemon to stop")
+    assert "mps" not in ls(box)["gpus"][0]
 
 
 def usage(box, *options):

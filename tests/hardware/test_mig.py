@@ -153,6 +153,12 @@ def test_a_fault_on_the_parent_reaches_every_instance(world, divided):
     assert "Xid error 79" in refusal(run(box, "--gpu 0:0"))
 
 
+def test_an_instance_can_be_destroyed_as_soon_as_its_gpu_is_drained(divided):
+    box = divided()
+    assert run(box, "--gpu 0:1 --memory 1G --mode overlap").returncode == 0
+    box.run("sh", "-c", "gpuslice drain 0 --wait && gpuslice-sim set mig.0=none", check=True)
+
+
 def test_the_agent_notices_what_an_administrator_changes(divided, tmp_path):
     box = divided("off")
     Agent(box, tmp_path, "gpuslice: {mps: {idleTimeout: 0s}}")
