@@ -87,4 +87,23 @@ std::vector<Stage> stages_of(const std::vector<std::string>& line) {
   return stages;
 }
 
+std::vector<std::string> last_command_of(const Stage& stage, const std::vector<std::string>& line) {
+  if (!is_among(stage.program, "bash dash sh zsh") || line.size() < stage.index + 3 ||
+      line[stage.index + 1] != "-c") {
+    return {};
+  }
+  std::string script = line[stage.index + 2];
+  for (const char* redirection : {">&", "<&", "&>"}) {
+    for (std::size_t at = 0; (at = script.find(redirection, at)) != script.npos;)
+      script.replace(at, 2, ">");
+  }
+  std::vector<std::string> last;
+  for (const std::string& command : words(script, ";&\n")) {
+    if (!trim(command).empty()) last = words(command);
+  }
+  if (!last.empty() && last.front() == "exec") last.erase(last.begin());
+  if (!last.empty() && last.front().find('=') != script.npos) last.insert(last.begin(), "env");
+  return last;
+}
+
 }  // namespace gpuslice::containers

@@ -28,4 +28,7 @@ struct Stage {
 // Each program that runs the next, as in `sudo -u bob nice -n 5 python`, and then the last.
 std::vector<Stage> stages_of(const std::vector<std::string>& line);
 
+// If the stage is a shell with a script, roughly the command that it ends with. Otherwise empty.
+std::vector<std::string> last_command_of(const Stage& stage, const std::vector<std::string>& line);
+
 }  // namespace gpuslice::containers

@@ -87,18 +87,6 @@ bool gains_privileges(const std::string& program) {
           (getuid() != 0 && getxattr(path.c_str(), "security.capability", nullptr, 0) > 0));
 }
 
-// A shell becomes the last command of its script. Empty for any other program.
-Arguments last_command_of(const Stage& stage, const Arguments& command) {
-  if (!is_among(stage.program, "bash dash sh zsh") || command.size() < stage.index + 3 ||
-      command[stage.index + 1] != "-c") {
-    return {};
-  }
-  const std::string_view script = trim(command[stage.index + 2]);
-  Arguments last = words(script.substr(script.find_last_of(";&\n") + 1));
-  if (!last.empty() && last.front() == "exec") last.erase(last.begin());
-  return last;
-}
-
 // The program that will take the rest of the command out of the slice.
 std::optional<std::string> way_out(const Arguments& command) {
   const std::vector<Stage> stages = stages_of(command);
