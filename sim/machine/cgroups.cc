@@ -1,8 +1,10 @@
 // The cap that drivers from 615 keep for a cgroup. The cgroups are the kernel's real ones.
+#include <fts.h>
 #include <sys/stat.h>
 
 #include <algorithm>
 #include <fstream>
+#include <set>
 #include <sstream>
 
 #include "machine/machine.h"
@@ -39,6 +41,23 @@ CgroupPath cgroups_of(const std::string& process) {
     directory.resize(directory.rfind('/'));
   }
   return path;
+}
+
+// The driver's records go with their cgroups. These stay until there is no room, so that a test can
+// see a cap that was never cleared.
+void Machine::forget_removed_cgroups(int gpu) {
+  std::set<uint64_t> present;
+  std::string root = cgroup_directory("/").value_or("");
+  char* const roots[] = {root.data(), nullptr};
+  FTS* walk = fts_open(roots, FTS_NOCHDIR | FTS_PHYSICAL, nullptr);
+  if (walk == nullptr) return;
+  while (const FTSENT* entry = fts_read(walk)) {
+    if (entry->fts_info == FTS_D) present.insert(entry->fts_statp->st_ino);
+  }
+  fts_close(walk);
+  for (Cap& cap : gpus[gpu].caps) {
+    if (!present.contains(cap.cgroup)) cap.cgroup = 0;
+  }
 }
 
 Cap* Machine::cap_of(int gpu, uint64_t cgroup) {

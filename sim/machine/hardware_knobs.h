@@ -15,5 +15,6 @@
   X(cgroup_backend, "dmem|misc|none", "dmem", "how a driver_version from 13040 keeps a cgroup's cap") \
   X(cgroup_uncapped, "not_supported|not_found", "not_supported", "what NVML says of a cgroup with no cap, under misc") \
   X(cgroup_mps_server, "free|charged", "free", "whether an MPS server's own memory counts against a client's cgroup") \
+  X(cgroup_cap_time, "TIME", "0", "how long setting or clearing a cgroup's cap takes") \
   X(cgroup_caps_lost, "0|1", "0", "setting a cgroup's cap succeeds and does nothing")
 // clang-format on

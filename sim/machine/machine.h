@@ -199,6 +199,7 @@ struct Machine {
   void partition(int gpu, const MigLayout& layout);
 
   bool has_cgroup_caps() const { return get(Knob::driver_version) >= 13040; }
+  void forget_removed_cgroups(int gpu);
   Cap* cap_of(int gpu, uint64_t cgroup);
   uint64_t used_under(int gpu, const Cap& cap);
   bool is_over_a_cap(int gpu, AccountId id);

@@ -41,6 +41,7 @@ Return with_cgroup(Device device, const Limits* limits, Body body) {
 }
 
 Return add_cap(Machine& machine, int gpu, uint64_t cgroup, const Limits& limits) {
+  if (machine.cap_of(gpu, 0) == nullptr) machine.forget_removed_cgroups(gpu);
   Cap* cap = machine.cap_of(gpu, 0);
   if (cap == nullptr) return kUnknown;
   for (Account& account : machine.used_accounts()) {
@@ -60,6 +61,7 @@ Return add_cap(Machine& machine, int gpu, uint64_t cgroup, const Limits& limits)
 NVML_API Return nvmlDeviceSetMemoryLimits_v1(Device device, const Limits* limits) {
   return with_cgroup(device, limits, [&](Machine& machine, int gpu, uint64_t cgroup) {
     if (geteuid() != 0) return kNoPermission;
+    sleep_for(machine.get(Knob::cgroup_cap_time, gpu));
     Cap* cap = machine.cap_of(gpu, cgroup);
     if (limits->soft == 0 && limits->hard == UINT64_MAX) {
       if (cap != nullptr) cap->cgroup = 0;

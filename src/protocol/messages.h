@@ -29,6 +29,8 @@ inline constexpr Milliseconds kLongestMove = 30min;
 
 // The cause of a refusal that clients know by its text, since its code also means "too busy".
 inline constexpr char kTakenOutOfQueue[] = "'gpuslice stop' took it out of the queue";
+// How the cause begins of a refusal whose next step suits any front end.
+inline constexpr char kNoDriverCap[] = "the driver's cap is required, and cannot be applied: ";
 
 // What an agent can do that the first release's could not. An older agent would ignore a new field
 // and grant the slice without it, so a request names in `needs` each feature that it relies on, and

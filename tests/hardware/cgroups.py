@@ -12,10 +12,32 @@ from support import require_root, wait_until
 WITH_CAPS = 13040  # the CUDA version of driver 615
 
 
+def root_of(cgroup: Path) -> Path:
+    return next(one for one in (cgroup, *cgroup.parents) if one.is_mount())
+
+
+def drivers_controllers(cgroup: Path) -> set[str]:
+    return {*(cgroup / "cgroup.controllers").read_text().split()} & {"dmem", "misc"}
+
+
+def is_seen_by_driver(cgroup: Path) -> bool:
+    return drivers_controllers(cgroup) == drivers_controllers(root_of(cgroup))
+
+
+def show_to_driver(cgroup: Path) -> None:
+    if not is_seen_by_driver(cgroup):
+        show_to_driver(cgroup.parent)
+        for name in drivers_controllers(cgroup.parent):
+            (cgroup.parent / "cgroup.subtree_control").write_text(f"+{name}")
+
+
 @contextlib.contextmanager
 def scratch_cgroup() -> Iterator[Path]:
     require_root()
-    top = Path(tempfile.mkdtemp(prefix="gpuslice-test.", dir=own_cgroup()))
+    own = own_cgroup()
+    # Unless it is the root, a cgroup with processes cannot hand controllers down.
+    parent = own.parent if own != root_of(own) and drivers_controllers(root_of(own)) else own
+    top = Path(tempfile.mkdtemp(prefix="gpuslice-test.", dir=parent))
     top.chmod(0o755)
     try:
         yield top

@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
-from hardware.cgroups import WITH_CAPS, inside, scratch_cgroup
+from hardware.cgroups import WITH_CAPS, inside, is_seen_by_driver, scratch_cgroup, show_to_driver
 from support import BUILD, ROOT, GiB, Out, require, wait_until
 from support.agent import Agent, call, gpu, kill, ls, refusal, slices
 
@@ -36,12 +36,12 @@ class Node:
 
     def caps(self):
         """What the driver really keeps, by cgroup."""
-        names = {path.stat().st_ino: path for path in self.top.glob("**")}
-        return {
-            str(names[cap["cgroup"]].relative_to(self.top)): cap["hard"]
-            for cap in self.box.inspect()["gpus"][0].get("caps", [])
-            if cap["soft"] == cap["hard"]
-        }
+        paths = {path.stat().st_ino: path for path in self.top.glob("**")}
+        found = {}
+        for cap in self.box.inspect()["gpus"][0].get("caps", []):
+            if cap["soft"] == cap["hard"] and is_seen_by_driver(paths[cap["cgroup"]]):
+                found[str(paths[cap["cgroup"]].relative_to(self.top))] = cap["hard"]
+        return found
 
     def wait_until_clear(self):
         wait_until(lambda: not slices(self.box), "the slice to be freed")
@@ -62,6 +62,7 @@ def node(machine, tmp_path):
 
 def set_cap(on, cgroup, size):
     """As somebody else would."""
+    show_to_driver(on.top / cgroup)
     other = on.box.job()
     other.eval(f"path = ctypes.c_char_p({bytes(on.top / cgroup)!r})")
     path = other.eval("ctypes.cast(path, ctypes.c_void_p).value")
@@ -115,7 +116,7 @@ def test_run_says_what_holds_a_command_that_drops_the_library(node):
 def test_each_line_of_a_batch_has_its_cap_on_its_own_gpu(node, tmp_path):
     on = node(gpus="2x16GiB")
     load = "env -u LD_PRELOAD gpuslice-load --kernels=1 --memory"
-    (tmp_path / "lines").write_text(f"{load}=1G\n{load}=2G\n")
+    (tmp_path / "lines").write_text(f"A=1 {load}=1G 2>&1\n{load}=2G\n")
     words = ["gpuslice", "batch", "--gpu=1", "--memory=2G", "--mode=isolated", "--json", "lines"]
     result = on.box.run(*inside(on.top / "session.scope"), *words, cwd=tmp_path)
     assert [line["exit_status"] for line in json.loads(result.stdout)["lines"]] == [0, 1]
@@ -151,6 +152,16 @@ def test_no_cap_outlasts_both_its_slice_and_a_gpus_fault(fault, node):
     wait_until(lambda: caps() == 0, "the last cap to come off")
 
 
+def test_a_gpu_that_hangs_keeps_neither_a_slice_nor_a_request_from_another(node):
+    on = node(gpus="2x16GiB")
+    job = on.start("own", "--memory 12G --gpu 0")
+    on.box.set("nvml_hangs.1=1")
+    job.exit()
+    on.start("next", "--memory 12G --gpu 0 --wait")
+    on.box.set("nvml_hangs.1=0")
+    wait_until(lambda: on.caps() == {"next": 12 * GiB}, "the first cap to come off")
+
+
 def test_a_request_that_can_have_no_cap_neither_waits_nor_has_others_suspended(node):
     on = node()
     on.start("own", "--memory 12G --suspendable").init()
@@ -161,6 +172,12 @@ def test_a_request_that_can_have_no_cap_neither_waits_nor_has_others_suspended(n
     assert [(name, one["suspensions"]) for name, one in slices(on.box, "--all").items()] == [
         ("job", 0)
     ]
+
+
+def test_a_job_has_the_name_and_room_of_one_whose_cap_is_still_coming_off(node):
+    on = node(cgroup_cap_time="200ms")
+    for cgroup in ("one", "two", "two"):
+        on.box.run(*on.line(cgroup, "--memory 12G"), "true", check=True)
 
 
 def test_a_job_keeps_its_cap_through_a_suspension(node):
@@ -305,20 +322,52 @@ def test_a_job_that_missed_its_answer_in_a_crash_is_granted_the_same_cap_again(n
     assert on.caps() == {cgroup_of(job.pid): 4 * GiB}
 
 
+def make_pod(on, number=1):
+    """Its UID, and its cgroup as kubelet's systemd driver names it."""
+    uid = on.top.name.rpartition(".")[2].replace("_", "x") + f"-1-{number}"
+    cgroup = f"kubepods.slice/kubepods-pod{uid.replace('-', '_')}.slice"
+    (on.top / cgroup).mkdir(parents=True)
+    return uid, cgroup
+
+
+def acquire(on, key, gib, uid):
+    lease = {"any_user": True, "pod": uid}
+    demand = {"memory": gib * GiB, "mode": "isolated"}
+    return call(on.box, "acquire", request={"key": key, "demand": demand, "lease": lease})
+
+
+def test_a_pods_cap_leaves_room_for_slices_with_none_that_may_be_in_it(node):
+    on = node("false")
+    uid, pod = make_pod(on)
+    acquire(on, "earlier", 2, uid)
+    acquire(on, "another pod's", 1, "other")
+    on.agent.reconfigure("gpuslice: {driverCap: wherePossible}")
+    on.agent.wait_until_ready()
+    acquire(on, "capped", 3, uid)
+    assert on.caps() == {pod: 5 * GiB}
+    acquire(on, "named claim", 4, "")
+    wait_until(lambda: on.caps() == {pod: 9 * GiB}, "the cap to rise")
+    call(on.box, "release", key="capped")
+    wait_until(lambda: not on.caps(), "the cap to come off")
+
+
+def test_pods_whose_cgroups_go_before_their_slices_do_no_harm(node):
+    on = node()
+    for number in range(70):  # more than the simulator has records for
+        uid, pod = make_pod(on, number)
+        assert acquire(on, uid, 1, uid)["type"] == "granted"
+        (on.top / pod).rmdir()
+        call(on.box, "release", key=uid)
+
+
 def test_a_pods_cap_is_the_sum_of_its_containers(node):
     on = node()
-    uid = on.top.name.rpartition(".")[2].replace("_", "x") + "-1-2"
-    pod = f"kubepods.slice/kubepods-pod{uid.replace('-', '_')}.slice"
-    (on.top / pod).mkdir(parents=True)
-
-    def acquire(key, gib, pod_uid=uid):
-        lease = {"any_user": True, "pod": pod_uid}
-        demand = {"memory": gib * GiB, "mode": "isolated"}
-        return call(on.box, "acquire", request={"key": key, "demand": demand, "lease": lease})
-
-    assert [acquire("one", 2)["type"], acquire("two", 3)["type"]] == ["granted"] * 2
+    uid, pod = make_pod(on)
+    assert [acquire(on, "one", 2, uid)["type"], acquire(on, "two", 3, uid)["type"]] == [
+        "granted"
+    ] * 2
     assert on.caps() == {pod: 5 * GiB}
-    assert "no cgroup v2 is named for pod lost" in acquire("three", 1, "lost")["cause"]
+    assert "no cgroup v2 is named for pod lost" in acquire(on, "three", 1, "lost")["cause"]
     call(on.box, "release", key="one")
     wait_until(lambda: on.caps() == {pod: 3 * GiB}, "the cap to fall")
     call(on.box, "release", key="two")

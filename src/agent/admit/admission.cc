@@ -198,9 +198,20 @@ void Admission::begin_round() {
   std::ranges::copy(std::exchange(arrivals_, {}), std::back_inserter(due_));
 }
 
+// An enforcer can take a moment to let go of a finished slice. A job that follows it at once must
+// not be refused for its name or its room.
+bool Admission::awaits_leavers(Pending& pending) {
+  if (!pending.leaving) pending.leaving = slices_.leaving();
+  const auto is_there = [this](SliceId id) { return slices_.find(id) != nullptr; };
+  return !is_resuming_ && std::ranges::any_of(*pending.leaving, is_there);
+}
+
 void Admission::enrol_arrivals() {
   for (const Ticket ticket : std::exchange(due_, {})) {
-    if (pending_.contains(ticket) && guarded(ticket, [&] { return enrol(ticket); })) {
+    if (!pending_.contains(ticket)) continue;
+    if (awaits_leavers(pending_.at(ticket))) {
+      due_.push_back(ticket);
+    } else if (guarded(ticket, [&] { return enrol(ticket); })) {
       newcomers_.push_back(ticket);
     }
   }

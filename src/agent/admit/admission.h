@@ -71,6 +71,7 @@ class Admission {
     // While it is being got ready.
     Moment preparing_since;
     std::vector<GpuUuid> admitted_to;
+    std::optional<std::vector<SliceId>> leaving;  // the slices that had finished when it came
     bool enrolled = false;
     bool told = false;
     Watch timer;
@@ -86,6 +87,7 @@ class Admission {
   static std::optional<std::string> family_of(const Request& request);
   const Vacancy* vacancy_for(const Pending& pending) const;
   Queue::Verdict try_with_its_vacancy(Ticket ticket, std::vector<GpuState>& gpu_states);
+  bool awaits_leavers(Pending& pending);
   bool enrol(Ticket ticket);
   void enrol_arrivals();
   void resume(std::span<const GpuState> gpu_states);

@@ -68,6 +68,15 @@ std::string place_of(pid_t pid) {
   return place;
 }
 
+void require_inside(const std::vector<Process>& leaders, const std::string& directory) {
+  for (const Process& process : leaders) {
+    const std::string place = place_of(process.pid);
+    if (!place.empty() && !place.starts_with(directory + "/") && process.alive()) {
+      throw Error(Code::kInvalid, "its first process has left " + directory);
+    }
+  }
+}
+
 // A cgroup outlives its slice if the job left a process there that had nowhere to go back to. The
 // kernel removes only those that have emptied since. IDs rise, so a later one is a new slice's.
 void remove_leftovers(const std::string& parent, const std::set<SliceId>& running) {
@@ -107,7 +116,8 @@ void CapStep::operator()() const {
   const std::string& directory = cgroup.directory;
   const bool is_wanted =
       std::ranges::any_of(limits, [](const auto& one) { return bool(one.second); });
-  if (!is_wanted && !status_of(directory)) return;
+  if (!(is_wanted && is_awaited) && !status_of(directory))
+    return require_inside(leaders, directory);
   if (is_wanted) cgroups.show_to_driver(directory);
   if (!newcomers.empty()) {
     remove_leftovers(parent_path(directory), running);
@@ -123,12 +133,7 @@ void CapStep::operator()() const {
   for (const Process& process : newcomers) {
     if (process.alive()) cgroups.move(process.pid, directory);
   }
-  for (const Process& process : leaders) {
-    const std::string place = place_of(process.pid);
-    if (!place.empty() && !place.starts_with(directory + "/") && process.alive()) {
-      throw Error(Code::kInvalid, "its first process has left " + directory);
-    }
-  }
+  require_inside(leaders, directory);
 }
 
 }  // namespace gpuslice

@@ -25,6 +25,7 @@ void require_outside(pid_t pid, const std::vector<Slice>& capped);
 // Brings one cgroup to its limits. With none left, a cgroup that was made for a job goes too.
 struct CapStep {
   CappedCgroup cgroup;
+  bool is_awaited = false;  // If not, a cgroup that has gone, as a pod's does first, needs no cap.
   std::vector<std::pair<nvidia::Gpu, std::optional<Bytes>>> limits;
   std::vector<Process> newcomers;  // to be moved in
   std::vector<Process> leaders;    // that should be there

@@ -176,6 +176,13 @@ void Cgroups::show_to_driver(const std::string& directory) const {
         has_word(parent + "/cgroup.subtree_control", controller)) {
       continue;
     }
+    if (status_of(parent + "/cgroup.type") && !read_control(parent + "/cgroup.procs").empty()) {
+      throw Error(
+          Code::kInvalid,
+          fmt::format("{} has processes, so the cgroups below it cannot have the {} controller",
+                      printable(parent), controller),
+          "move them to a cgroup below it");
+    }
     show_to_driver(parent);
     write_control(parent + "/cgroup.subtree_control", fmt::format("+{}\n", controller));
   }

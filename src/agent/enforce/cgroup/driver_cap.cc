@@ -25,6 +25,12 @@ constexpr const char* kStartedWithout = "it started without one";
 
 bool needs_a_cap(const Slice& slice) { return slice.enforced() && !slice.whole; }
 
+// A slice that does not say which pod it is for, such as a named claim's, may be any pod's.
+bool may_be_in_pod_of(const Slice& slice, const Slice& capped) {
+  return slice.lease && slice.lease->any_user && capped.lease && capped.lease->any_user &&
+         (slice.lease->pod.empty() || slice.lease->pod == capped.lease->pod);
+}
+
 // Slurm makes a job's cgroup after the grant, and each task asks before it starts.
 bool is_slurms(const Slice& slice) { return slice.lease && !slice.lease->any_user; }
 
@@ -61,6 +67,9 @@ void DriverCapEnforcer::vet(const Slice& wanted, pid_t caller, const Completion&
       return done(failure);
     }
     const auto confirmation = expect(wanted.id, {Occasion::Kind::kGrant, caller}, done);
+    // The GPU that does not answer may be one that it will not have. The grant is checked anyway.
+    confirmation->timeout =
+        node_.loop.after(kCapTimeout, [this, &late = *confirmation] { answer(late, {}); });
     look_for_cgroup(wanted, confirmation,
                     [this, confirmation](const CappedCgroup&) { answer(*confirmation, {}); });
   };
@@ -119,8 +128,7 @@ void DriverCapEnforcer::answer(Confirmation& confirmation, const Failure& failur
               "see 'gpuslice ls', while the agent keeps trying"));
   }
   if (setting_ != DriverCap::kRequired) return done({});
-  done(Error(Code::kInvalid,
-             "the driver's cap is required, and cannot be applied: " + failure->cause(),
+  done(Error(Code::kInvalid, protocol::kNoDriverCap + failure->cause(),
              failure->next_step().empty() ? "set gpuslice.driverCap to wherePossible, to do without"
                                           : failure->next_step()));
 }
@@ -214,22 +222,38 @@ bool DriverCapEnforcer::counts(const RunningSlice& running, const Group& group) 
          (slice.cgroup->proven || awaits(group.waiting, slice) || awaits(group.served, slice));
 }
 
-DriverCapEnforcer::Limits DriverCapEnforcer::limits_of(const Group& group) const {
-  Limits limits;
-  for (const RunningSlice* running : slices_in(group)) {
-    for (const Grant& grant : running->slice().grants) {
-      std::optional<Bytes>& limit = limits[grant.gpu];
-      if (counts(*running, group)) limit = limit.value_or(0) + grant.memory;
+// A pod's cap holds all of its containers, including those whose slices have no cap of their own.
+void DriverCapEnforcer::leave_room_for_others(
+    Limits& limits, const std::vector<const RunningSlice*>& counted) const {
+  for (const RunningSlice& other : node_.slices) {
+    if (!may_be_in_pod_of(other.slice(), counted.front()->slice()) || other.is_finished() ||
+        std::ranges::count(counted, &other) != 0) {
+      continue;
+    }
+    for (const Grant& grant : other.slice().grants) {
+      for (auto& [gpu, limit] : limits) {
+        if (gpu == grant.gpu && limit) *limit += grant.memory;
+      }
     }
   }
+}
+
+DriverCapEnforcer::Limits DriverCapEnforcer::limits_of(const Group& group) const {
+  Limits limits;
+  std::vector<const RunningSlice*> counted;
+  for (const RunningSlice* running : slices_in(group)) {
+    for (const Grant& grant : running->slice().grants) limits.try_emplace(grant.gpu);
+    if (counts(*running, group)) counted.push_back(running);
+  }
+  for (const RunningSlice* running : counted) {
+    for (const Grant& grant : running->slice().grants)
+      limits[grant.gpu] = limits[grant.gpu].value_or(0) + grant.memory;
+  }
+  if (!counted.empty()) leave_room_for_others(limits, counted);
   // With no library to renumber them, a program takes the machine's first GPU. A pod or a Slurm job
   // may have been given others by other means, and it is for its scheduler to hide the rest.
-  for (const RunningSlice* running : slices_in(group)) {
-    if (running->slice().lease) continue;
-    for (const GpuUuid& gpu : gpus_with_caps()) {
-      std::optional<Bytes>& limit = limits[gpu];
-      if (!limit && counts(*running, group)) limit = kCapOnOtherGpus;
-    }
+  if (!counted.empty() && !counted.front()->slice().lease) {
+    for (const GpuUuid& gpu : gpus_with_caps()) limits[gpu] = limits[gpu].value_or(kCapOnOtherGpus);
   }
   // A GPU that does not answer must not keep a slice from ending. Its cap comes off later.
   for (const GpuUuid& gpu : group.capped_on) limits.try_emplace(gpu);
@@ -268,7 +292,7 @@ void DriverCapEnforcer::tend(Group& group) {
   group.tried = limits;
   group.served = std::exchange(group.waiting, {});
 
-  CapStep step{group.cgroup};
+  CapStep step{.cgroup = group.cgroup, .is_awaited = !group.served.empty()};
   for (const auto& [gpu, limit] : limits) {
     step.limits.emplace_back(handle_of_(gpu), limit);
     if (limit) group.capped_on.insert(gpu);
@@ -284,6 +308,7 @@ void DriverCapEnforcer::tend(Group& group) {
     for (const RunningSlice& running : node_.slices) step.running.insert(running.slice().id);
   }
   group.is_working = true;
+  group.next_check = node_.loop.in(kCapTimeout);
   node_.loop.in_background(step,
                            [this, &group](const Failure& failure) { conclude(group, failure); });
 }
@@ -320,7 +345,9 @@ void DriverCapEnforcer::conclude(Group& group, const Failure& failure) {
 bool DriverCapEnforcer::lets_go(RunningSlice& running) {
   if (!running.slice().cgroup) return true;
   Group& group = group_of(*running.slice().cgroup);
-  const bool is_done = !group.is_working && limits_of(group) == group.tried &&
+  // The cap of a step that hangs comes off when the step returns.
+  if (group.is_working) return node_.loop.has_reached(group.next_check);
+  const bool is_done = limits_of(group) == group.tried &&
                        (group.failures == 0 || group.failures >= kMostTriesToClear);
   if (!is_done) tend(group);
   return is_done;

@@ -40,9 +40,9 @@ class DriverCapEnforcer final : public Enforcer {
     Limits tried;                 // the last that it was to be given
     std::set<GpuUuid> capped_on;  // where it may have a cap of ours
     int failures = 0;             // in a row
-    Moment next_check;
-    Confirmations waiting;  // for the next step
-    Confirmations served;   // by the step under way
+    Moment next_check;            // or, while it is working, when the step is overdue
+    Confirmations waiting;        // for the next step
+    Confirmations served;         // by the step under way
   };
 
   std::string why_not_on(const Device& device) const;
@@ -60,6 +60,7 @@ class DriverCapEnforcer final : public Enforcer {
   Group& group_of(const CappedCgroup& cgroup);
   std::vector<RunningSlice*> slices_in(const Group& group) const;
   bool counts(const RunningSlice& running, const Group& group) const;
+  void leave_room_for_others(Limits& limits, const std::vector<const RunningSlice*>& counted) const;
   Limits limits_of(const Group& group) const;
   void tend_all();
   void tend(Group& group);
