@@ -12,7 +12,7 @@ from kubernetes.fake_kubelet import Refused
 from kubernetes.test_plugin import Node
 from slurm.cluster import ALICE, RELEASE, Cluster
 from support import GiB, Machine, require_root, wait_until
-from support.agent import gpu, refusal, run, slices
+from support.agent import gpu, ls, refusal, run, slices
 
 OOM = 2
 GPU = "nvidia.com/gpu"
@@ -164,11 +164,20 @@ def test_the_plugin_follows_nvidias_mig_strategies():
         assert pod.env["NVIDIA_VISIBLE_DEVICES"] == gpu(node.box)["uuid"]
         assert (pod.job.try_alloc(9 * GiB), pod.job.try_alloc(GiB)) == (0, OOM)
         node.delete(pod)
+        late = node.admit("late", small)
+        node.box.run("gpuslice", "drain", "0", "--wait", check=True)
+        node.box.set("mig.0=40GiB")
+        wait_until(lambda: len(ls(node.box)["gpus"]) == 2, "the instances to go")
+        with pytest.raises(Refused, match="create the pod again"):
+            node.kubelet.prepare(late)
+        node.kubelet.containers.remove(late)
 
         node.agent.reconfigure("flags: {migStrategy: single}")
+        node.has_free(1)  # A GPU that is out of service may differ.
+        node.box.run("gpuslice", "undrain", "0", check=True)
         node.has_free(0)
         wait_until(lambda: "instances of one profile" in node.log(), "the reason")
-        wait_until(lambda: not any("mps" in gpu(node.box, i) for i in range(4)), "MPS to stop")
+        wait_until(lambda: not any("mps" in one for one in ls(node.box)["gpus"]), "MPS to stop")
         node.box.set("mig=10GiB+10GiB")
         node.has_free(4)
         node.agent.reconfigure("flags: {migStrategy: none}")
@@ -182,7 +191,7 @@ def test_the_plugin_has_the_driver_cap_its_pod():
         cgroup = top / f"kubepods/burstable/pod{uid}"
         cgroup.mkdir(parents=True)
         pod = node.admit("a", "gpuslice.io/memory-gib", 3)
-        with pytest.raises(Refused, match="not known to be one pod's"):
+        with pytest.raises(Refused, match=r"not known to be one pod's.*ResourceClaimTemplate"):
             node.kubelet.prepare(pod)
         entry = {"PodUID": uid, "ResourceName": pod.resource, "DeviceIDs": {"-1": pod.ids}}
         checkpoint = node.directory / "kubelet/device-plugins/kubelet_internal_checkpoint"

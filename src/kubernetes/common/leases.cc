@@ -15,9 +15,12 @@ Slice acquire_for_pod(const Client& agent, const Request& request) {
   try {
     return agent.acquire(request);
   } catch (const Error& error) {
-    throw Error(error.code(), error.cause(),
-                error.code() == Code::kInvalid ? "create the pod again"
-                                               : "the container will start when that has passed");
+    // The agent's other advice is in the words of the command line.
+    if (error.cause().starts_with(protocol::kNoDriverCap)) throw;
+    const bool is_lasting = error.code() == Code::kInvalid || error.code() == Code::kNotFound;
+    throw Error(
+        error.code(), error.cause(),
+        is_lasting ? "create the pod again" : "the container will start when that has passed");
   }
 }
 

@@ -72,15 +72,23 @@ std::pair<Resource, int> resource_for(const GpuStatus& gpu, const Config& config
           replicas};
 }
 
+bool is_by_memory(const GpuStatus& gpu, const KubernetesSettings& settings) {
+  return std::ranges::any_of(settings.by_memory,
+                             [&](const std::string& name) { return is_named(gpu, name); });
+}
+
 // Why MIG keeps a device from being offered as that resource; empty if it does not.
 std::string mig_problem(const GpuStatus& gpu, const Resource& resource, int units,
-                        const std::vector<GpuStatus>& all, MigStrategy strategy) {
+                        const std::vector<GpuStatus>& all, const KubernetesSettings& settings) {
+  const MigStrategy strategy = settings.mig_strategy;
   if (resource.unit == Unit::kGib) return {};
   if (gpu.mig && strategy == MigStrategy::kNone)
     return "it is a MIG instance, and migStrategy is none";
   const auto profile_of = [](const GpuStatus& one) { return one.mig ? one.mig->profile : ""; };
-  if (strategy == MigStrategy::kSingle &&
-      std::ranges::count(all, profile_of(gpu), profile_of) != std::ssize(all)) {
+  const auto differs = [&](const GpuStatus& other) {
+    return profile_of(other) != profile_of(gpu) && !other.drained && !is_by_memory(other, settings);
+  };
+  if (strategy == MigStrategy::kSingle && std::ranges::any_of(all, differs)) {
     return "migStrategy single needs every GPU to have instances of one profile, or none to have "
            "any";
   }
@@ -142,8 +150,7 @@ Catalogue make_catalogue(const protocol::Configuration& configuration,
                       .unknown_gpus = unknown_gpus(config, gpus)};
   std::vector<Resource>& resources = catalogue.resources;
   for (const GpuStatus& gpu : gpus) {
-    const bool in_gib = std::ranges::any_of(
-        settings.by_memory, [&](const std::string& name) { return is_named(gpu, name); });
+    const bool in_gib = is_by_memory(gpu, settings);
     const auto [kind, replicas] = in_gib ? std::pair(by_memory, 0) : resource_for(gpu, config);
     auto resource = std::ranges::find(resources, kind.name, &Resource::name);
     if (resource == resources.end()) resource = resources.insert(resource, kind);
@@ -152,7 +159,7 @@ Catalogue make_catalogue(const protocol::Configuration& configuration,
     const bool is_capped = kind.unit != Unit::kGpu && kind.unit != Unit::kTimeSlice;
     if (on_gpu.problem.empty() && is_capped) on_gpu.problem = why_no_capped_slices(gpu, config);
     if (on_gpu.problem.empty())
-      on_gpu.problem = mig_problem(gpu, kind, on_gpu.units, gpus, settings.mig_strategy);
+      on_gpu.problem = mig_problem(gpu, kind, on_gpu.units, gpus, settings);
   }
   for (const Resource& resource : resources) {
     int ids = 0;
