@@ -11,7 +11,7 @@ export CCACHE_SLOPPINESS := locale
 .PHONY: test-gpu gpu-bundle test-gpu-bundle test-upgrade released-build
 .PHONY: check test-asan test-tsan coverage
 .PHONY: frameworks test-engines test-sweeps aarch64 test-aarch64
-.PHONY: test-slurm-24.11 test-image
+.PHONY: test-slurm-24.11 test-image test-kernel
 .PHONY: all build-tests demo test test-torchrun lint bench install package clean
 
 all:
@@ -63,6 +63,12 @@ test-sweeps: build-tests
 test-slurm-24.11: build-tests
 	@tools/unpack-suites deps/slurm-24.11.suites
 	TEST_SLURM_RELEASE=24.11 $(PYTHON) -m pytest -n 3 tests/slurm tests/hardware/test_front_ends.py
+
+# The driver's cap on a kernel that has the misc controller, under systemd, in an emulated machine.
+test-kernel: build-tests
+	@tools/install-deps kernel
+	@tools/unpack-suites deps/kernel.suites
+	tests/kernel/run --tb=short tests/kernel/under_systemd.py tests/hardware/test_driver_cap.py
 
 # Every step of deploy/Dockerfile, with buildah and no registry. It needs root: too much for CI.
 test-image: all
