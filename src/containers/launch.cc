@@ -102,7 +102,8 @@ std::optional<std::string> way_out(const Arguments& command) {
         gains_privileges(command[stage.index])) {
       return stage.program;
     }
-    // No process may then be left whose stderr the agent can reach.
+    // A shell becomes its last command, and then no process may be left whose stderr the agent can
+    // reach.
     if (const Arguments last = last_command_of(stage, command); !last.empty()) return way_out(last);
   }
   return std::nullopt;

@@ -111,22 +111,26 @@ void RunningSlices::close_ended() {
 }
 
 void RunningSlices::free_finished(const std::function<void(RunningSlice&)>& on_free) {
-  leaving_.clear();
   all_.remove_if([&](RunningSlice& running) {
     if (!running.is_finished()) {
       failure_of([&] { running.watch_what_lingers(); });
       return false;
     }
-    if (!context_.enforcer.lets_go(running)) {
-      leaving_.push_back(running.slice().id);
-      return false;
-    }
+    if (!context_.enforcer.lets_go(running)) return false;
     if (leaves_a_vacancy(running)) vacancies_.open(running.slice(), running.seconds_left());
     let_go(running);
     log_failure(failure_of([&] { on_free(running); }));
     for (Callback& callback : running.when_freed) context_.loop.post(std::move(callback));
     return true;
   });
+}
+
+std::vector<SliceId> RunningSlices::leaving() const {
+  std::vector<SliceId> ids;
+  for (const RunningSlice& running : all_) {
+    if (running.is_finished()) ids.push_back(running.slice().id);
+  }
+  return ids;
 }
 
 template <typename Predicate>

@@ -24,7 +24,7 @@ class RunningSlices {
   void close_ended();
   // After they are read. Each slice is shown to `on_free` first.
   void free_finished(const std::function<void(RunningSlice&)>& on_free);
-  const std::vector<SliceId>& leaving() const { return leaving_; }  // finished, but not yet let go
+  std::vector<SliceId> leaving() const;  // finished, but not yet let go
 
   RunningSlice* find(SliceId id);
   // A name is one user's. Only those of schedulers' slices are unique on the machine.
@@ -55,7 +55,6 @@ class RunningSlices {
   // Every request is looked up in these. A slice never changes its name or its leader.
   std::multimap<std::string, RunningSlice*> by_name_;
   std::multimap<Process, RunningSlice*> by_leader_;
-  std::vector<SliceId> leaving_;
   SliceId newest_id_ = 0;
   Vacancies vacancies_{context_.state.vacancies(), context_.loop};
 };

@@ -61,16 +61,11 @@ void set_limit(const nvidia::Gpu& gpu, const std::string& directory, std::option
     nvidia::set_cgroup_cap(gpu, directory, std::nullopt);
 }
 
-// The directory of the process's cgroup, ending in a slash. Empty if that is not known.
-std::string place_of(pid_t pid) {
-  std::string place;
-  failure_of([&] { place = Cgroups::mounted().of_process(pid) + "/"; });
-  return place;
-}
-
-void require_inside(const std::vector<Process>& leaders, const std::string& directory) {
+void require_inside(const Cgroups& cgroups, const std::vector<Process>& leaders,
+                    const std::string& directory) {
   for (const Process& process : leaders) {
-    const std::string place = place_of(process.pid);
+    std::string place;
+    failure_of([&] { place = cgroups.of_process(process.pid) + "/"; });
     if (!place.empty() && !place.starts_with(directory + "/") && process.alive()) {
       throw Error(Code::kInvalid, "its first process has left " + directory);
     }
@@ -98,7 +93,8 @@ FoundCgroup find_cgroup(const Slice& slice, pid_t caller, const std::vector<nvid
 }
 
 void require_outside(pid_t pid, const std::vector<Slice>& capped) {
-  const std::string place = place_of(pid);
+  std::string place;
+  failure_of([&] { place = Cgroups::mounted().of_process(pid) + "/"; });
   for (const Slice& slice : capped) {
     if (!slice.cgroup || !place.starts_with(slice.cgroup->directory + "/")) continue;
     if (slice.leader && !slice.leader->alive()) continue;
@@ -117,7 +113,7 @@ void CapStep::operator()() const {
   const bool is_wanted =
       std::ranges::any_of(limits, [](const auto& one) { return bool(one.second); });
   if (!(is_wanted && is_awaited) && !status_of(directory))
-    return require_inside(leaders, directory);
+    return require_inside(cgroups, leaders, directory);
   if (is_wanted) cgroups.show_to_driver(directory);
   if (!newcomers.empty()) {
     remove_leftovers(parent_path(directory), running);
@@ -133,7 +129,7 @@ void CapStep::operator()() const {
   for (const Process& process : newcomers) {
     if (process.alive()) cgroups.move(process.pid, directory);
   }
-  require_inside(leaders, directory);
+  require_inside(cgroups, leaders, directory);
 }
 
 }  // namespace gpuslice

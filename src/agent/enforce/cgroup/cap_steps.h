@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "agent/loop.h"
 #include "base/error.h"
 #include "nvidia/nvml.h"
 #include "slices/slice.h"
